@@ -1,0 +1,1 @@
+"""What the recipes share. docs/core.md lists the public names."""

@@ -1,0 +1,49 @@
+"""What a recipe's `main` calls: parse, start the ranks, run the verb, turn a failure into a status."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tunebook.core.cli.parse import C, parse
+from tunebook.core.console import log, log_to_console
+from tunebook.core.errors import RunError
+
+# The other verbs only read and write files, so they run in one process.
+VERBS_ON_ALL_RANKS = ("train", "eval", "predict")
+
+
+def run_recipe(
+    run: Callable[[str, C], None], config_type: type[C], verbs: Sequence[str], argv: Sequence[str], folder: Path
+) -> int:
+    """Calls `run(verb, config)` on every rank and returns the exit status. `folder` is the recipe's own."""
+    log_to_console()
+    try:
+        verb, config = parse(config_type, verbs, argv, folder)
+
+        # These import torch, which --help and a mistyped flag should not wait for.
+        from tunebook.core.cli.launch import launch, plan_launch
+        from tunebook.core.hardware.job import run_job
+
+        if verb in VERBS_ON_ALL_RANKS and "RANK" not in os.environ:
+            layout = plan_launch(config.device)
+            if verb == "train":
+                config.micro_batch_for(layout.world_size)
+            if layout.world_size > 1:
+                return launch(layout, folder, argv)
+        if config.trust_remote_code:
+            log.info("--trust-remote-code has no effect: the model's code is transformers' own")
+        return run_job(lambda: run(verb, config), config.device)
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.status
+    except SystemExit as parser_exit:
+        return int(parser_exit.code or 0)
+
+
+def show_command(purpose: str, folder: Path, arguments: Sequence[object]) -> None:
+    """Logs a command for the recipe in `folder` that can be pasted into the caller's shell."""
+    script = folder.resolve() / "run.sh"
+    script = script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script
+    log.info("\n%s:\n  %s", purpose, shlex.join(["bash", str(script), *map(str, arguments)]))

@@ -1,0 +1,111 @@
+"""Starts a node's ranks through torchrun, and passes on signals and the exit status."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tunebook.core.errors import InputError
+from tunebook.core.hardware.device import device_count, resolve_device
+
+
+@dataclass(frozen=True)
+class Launch:
+    processes: int
+    nodes: int
+    node_rank: int
+    master_address: str | None
+    master_port: int | None
+
+    @property
+    def world_size(self) -> int:
+        return self.processes * self.nodes
+
+
+def _integer(*names: str, minimum: int = 1) -> int | None:
+    """The value of the first of these environment variables that is set."""
+    for name in names:
+        if value := os.environ.get(name):
+            if not value.isdecimal() or int(value) < minimum:
+                raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+            return int(value)
+    return None
+
+
+def plan_launch(requested_device: str | None) -> Launch:
+    one_device_named = ":" in (requested_device or "")
+    visible = 1 if one_device_named else device_count(resolve_device(requested_device).type)
+    launch = Launch(
+        processes=_integer("NPROC_PER_NODE", "NPUS_PER_NODE") or visible,
+        nodes=_integer("NNODES") or 1,
+        node_rank=_integer("NODE_RANK", minimum=0) or 0,
+        master_address=os.environ.get("MASTER_ADDR"),
+        master_port=_integer("MASTER_PORT"),
+    )
+    last_device = resolve_device(requested_device, local_rank=launch.processes - 1)
+    if one_device_named and launch.processes > 1 and last_device.type != "cpu":
+        raise InputError(f"--device {requested_device} would put {launch.processes} ranks on one device")
+    if launch.node_rank >= launch.nodes:
+        raise InputError(f"NODE_RANK={launch.node_rank} does not exist with NNODES={launch.nodes}")
+    if launch.nodes > 1 and not launch.master_address:
+        raise InputError(f"NNODES={launch.nodes} needs MASTER_ADDR, the address of node 0")
+    return launch
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _forward_to_ranks(number: int, _frame: object) -> None:
+    ranks = psutil.Process().children()
+    if not ranks:
+        sys.exit(128 + number)
+    for rank in ranks:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            rank.send_signal(number)
+
+
+def launch(layout: Launch, recipe_folder: Path, argv: Sequence[str]) -> int:
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, min(8, cores // layout.processes))))
+    # The ranks explain their own failures; torchrun would bury that under its report.
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    # torchrun's own handler kills the ranks after 30 seconds, too soon for a large checkpoint.
+    signal.signal(signal.SIGTERM, _forward_to_ranks)
+    try:
+        torchrun.main(
+            [
+                f"--nproc-per-node={layout.processes}",
+                f"--nnodes={layout.nodes}",
+                f"--node-rank={layout.node_rank}",
+                f"--master-addr={layout.master_address or '127.0.0.1'}",
+                f"--master-port={layout.master_port or (_free_port() if layout.nodes == 1 else 29500)}",
+                "--signals-to-handle=SIGINT,SIGHUP,SIGQUIT",
+                "--no-python",
+                "--",
+                *(sys.executable, "-P", "-m", "tunebook", str(recipe_folder), *argv),
+            ]
+        )
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        if failure.exitcode > 0:
+            return failure.exitcode
+        print(f"error: rank {rank} was killed by {failure.signal_name()}", file=sys.stderr)
+        return 128 - failure.exitcode
+    except SignalException as error:
+        return 128 + error.sigval
+    return 0

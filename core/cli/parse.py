@@ -1,0 +1,145 @@
+"""Turns a command line, and the YAML files behind it, into a verb and a config."""
+
+import dataclasses
+import difflib
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tyro
+import yaml
+
+from tunebook.core.config import RunConfig, flag
+from tunebook.core.errors import InputError
+from tunebook.core.weights.source import TINY, find_run_folder, read_settings
+
+C = TypeVar("C", bound=RunConfig)
+
+Settings = dict[str, Any]
+
+
+def parse(config_type: type[C], verbs: Sequence[str], argv: Sequence[str], folder: Path) -> tuple[str, C]:
+    """Later layers win: the demo preset, the settings of a loaded run, --config, the flags."""
+    verb, flags = _split_verb(verbs, argv)
+
+    def read_flags(arguments: list[str]) -> C:
+        description = f"Verbs: {', '.join(verbs)}. The default is {verbs[0]}, which with no flags runs a demo."
+        return tyro.cli(config_type, args=arguments, prog=f"{folder.name} [verb]", description=description)
+
+    def build(*layers: Settings) -> C:
+        return read_flags(_to_flags(config_type, _merge(layers, flags)) + flags)
+
+    config_file = _flag_value(flags, "--config")
+    from_file = _read_yaml(_find_config(config_file, folder), config_type) if config_file else {}
+    config = build(from_file)
+
+    demo = _read_yaml(folder / "configs" / "demo.yaml", config_type)
+    is_demo = verb == "train" and not config.has_data and config.load in (None, TINY, demo["load"])
+    config = build(demo if is_demo else _inherited(config), from_file)
+
+    if verb == "train" and not is_demo and not config.has_data:
+        raise InputError("--load needs --data-path. Give neither to run the demo")
+    if config.save is None and verb != "export":
+        suffix = "-demo" if is_demo else "" if verb == "train" else f"-{verb}"
+        config = dataclasses.replace(config, save=Path("runs") / f"{folder.name}{suffix}")
+    return verb, config
+
+
+def _split_verb(verbs: Sequence[str], argv: Sequence[str]) -> tuple[str, list[str]]:
+    if not argv or argv[0].startswith("-"):
+        return verbs[0], list(argv)
+    if argv[0] not in verbs:
+        raise InputError(f"unknown verb {argv[0]}; this recipe has {', '.join(verbs)}")
+    return argv[0], list(argv[1:])
+
+
+def _flag_value(flags: list[str], name: str) -> str | None:
+    value = None
+    for argument, following in zip(flags, [*flags[1:], None], strict=False):
+        given, equals, attached = argument.partition("=")
+        if given.replace("_", "-") == name:
+            value = attached if equals else following
+    return value
+
+
+def _find_config(name: str, folder: Path) -> Path:
+    """A file of the caller's, else one of the recipe's presets: `configs/lora.yaml`, or just `lora`."""
+    for path in (Path(name), folder / name, folder / "configs" / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    presets = ", ".join(sorted(path.stem for path in folder.glob("configs/*.yaml")))
+    raise InputError(f"--config {name}: no such file. The presets are {presets}")
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [str(key.value).replace("-", "_") for key, _ in node.value]
+        if repeated := {key for key in keys if keys.count(key) > 1}:
+            raise yaml.YAMLError(f"{', '.join(sorted(repeated))} is set twice")
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: Path, config_type: type[RunConfig]) -> Settings:
+    try:
+        content = yaml.load(path.read_bytes(), _UniqueKeyLoader) or {}
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not valid YAML: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: expected `name: value` lines")
+
+    types = typing.get_type_hints(config_type)
+    names = [field.name for field in dataclasses.fields(config_type) if field.name != "config"]
+    settings = {}
+    for key, value in content.items():
+        name = str(key).replace("-", "_")
+        negated = name not in names and types.get(name.removeprefix("no_")) is bool
+        name = name.removeprefix("no_") if negated else name
+        if name not in names:
+            close = difflib.get_close_matches(name, names, n=1)
+            raise InputError(f"{path}: unknown key {key}" + (f"; did you mean {close[0]}?" if close else ""))
+        if types[name] is bool and not isinstance(value, bool):
+            raise InputError(f"{path}: {key} must be true or false, not {value!r}")
+        settings[name] = not value if negated else value
+    return settings
+
+
+def _inherited(config: RunConfig) -> Settings:
+    run_folder = find_run_folder(config.load)
+    settings = read_settings(run_folder) if run_folder else {}
+    return {name: settings[name] for name in config.INHERITED if name in settings}
+
+
+def _merge(layers: Sequence[Settings], flags: list[str]) -> Settings:
+    """--train-iters and --epochs are one choice, so a later layer's replaces an earlier one's."""
+    lengths = ("train_iters", "epochs")
+    merged: Settings = {}
+    for layer in layers:
+        if any(name in layer for name in lengths):
+            merged = {name: value for name, value in merged.items() if name not in lengths}
+        merged |= layer
+    if any(_flag_value(flags, flag(name)) for name in lengths):
+        merged = {name: value for name, value in merged.items() if name not in lengths}
+    return merged
+
+
+def _to_flags(config_type: type, settings: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """Settings pass through tyro as flags, because it does not validate defaults."""
+    types = typing.get_type_hints(config_type)
+    flags = []
+    for key, value in settings.items():
+        name = str(key).replace("-", "_")
+        if name not in types:
+            raise InputError(f"unknown key {prefix}{key}; the known ones are {', '.join(types)}")
+        if dataclasses.is_dataclass(types[name]) and isinstance(value, dict | None):
+            flags += _to_flags(types[name], value or {}, f"{prefix}{name}.")
+        elif types[name] is bool:
+            flags.append(flag(prefix + (name if value else f"no_{name}")))
+        elif isinstance(value, list):
+            flags += [flag(prefix + name), *map(str, value)]
+        elif value is None and typing.get_origin(types[name]) is tuple:
+            flags.append(flag(prefix + name))
+        else:
+            home = isinstance(value, str) and value.startswith("~/")
+            flags.append(f"{flag(prefix + name)}={Path(value).expanduser() if home else value}")
+    return flags

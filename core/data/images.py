@@ -1,0 +1,118 @@
+"""Finds and decodes users' pictures."""
+
+import base64
+import binascii
+import io
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from tunebook.core.errors import BadRow
+
+MAX_PIXELS = 150_000_000  # an A3 page at 600 dpi has 70 million
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
+STRAY_NAMES = ("thumbs.db", "desktop.ini", "__macosx")
+QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
+
+# A file, or the bytes of one that a row embeds.
+Media = Path | bytes
+
+
+def find_media(value: Any, folder: Path, kind: str = "image") -> Media:
+    """Resolves a path, a data URI, or a Hugging Face `{"bytes", "path"}` value. URLs are refused, never fetched."""
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path") or value.get("url")
+    if isinstance(value, bytes):
+        return value
+    if not isinstance(value, str) or not value.strip():
+        raise BadRow(f"expected the path of an {kind} file, not {value!r:.40}")
+    if value.startswith("data:"):
+        try:
+            return base64.b64decode(value.partition(",")[2])
+        except (binascii.Error, ValueError):
+            raise BadRow(f"the {kind}'s data URI is not valid base64") from None
+    name = value.removeprefix("file://")
+    if re.match(r"[A-Za-z][\w+.-]+://", name):
+        raise BadRow(f"the {kind} {name} is remote. Nothing is fetched: download it and give its path")
+
+    tidy = name.strip().replace("\\", "/")
+    # macOS and other systems disagree on whether accents in names are composed.
+    for spelling in dict.fromkeys((name, tidy, *(unicodedata.normalize(form, tidy) for form in ("NFC", "NFD")))):
+        try:
+            if (path := folder / Path(spelling).expanduser()).is_file():
+                return path
+        except (OSError, RuntimeError):
+            break
+    raise BadRow(f"the {kind} {folder / tidy!s:.300} does not exist (relative paths start at --data-dir)")
+
+
+def is_stray(path: Path) -> bool:
+    """Whether an operating system left this file or folder behind."""
+    return path.name.startswith(".") or path.name.lower() in STRAY_NAMES
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """All files at any depth, in a fixed order, without stray ones."""
+    for path in sorted(folder.iterdir()):
+        if not is_stray(path):
+            yield from files_under(path) if path.is_dir() else [path]
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+@contextmanager
+def _open(media: Media) -> Iterator[Image.Image]:
+    name = media if isinstance(media, Path) else "in the row"
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            with Image.open(media if isinstance(media, Path) else io.BytesIO(media)) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
+                    raise BadRow(f"the image {name} has several pages; save each as a file of its own")
+                yield image
+    except Image.DecompressionBombError:
+        raise BadRow(f"the image {name} has more than the limit of {MAX_PIXELS:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        raise BadRow(f"the image {name} is broken, or not in a known format") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise BadRow(f"the image {name} is broken: {error}") from None
+
+
+def image_size(media: Media) -> tuple[int, int]:
+    """Width and height once upright, from the header alone."""
+    with _open(media) as image:
+        # Asking a PNG without an EXIF header would decode it.
+        has_exif = image.format != "PNG" or "exif" in image.info
+        turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS
+        return (image.height, image.width) if turned else image.size
+
+
+def load_image(media: Media) -> Image.Image:
+    """Upright 8-bit RGB, with transparent parts laid on white."""
+    with _open(media) as opened:
+        image = ImageOps.exif_transpose(opened)
+        if image.mode.startswith("I") or image.mode == "F":
+            image = _to_eight_bits(image)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
+    values = np.asarray(image, dtype=np.float32)
+    white = (1 if values.max() <= 1 else 255) if image.mode == "F" else 65535
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(f"its values are outside 0 to {white}")
+    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))

@@ -1,0 +1,75 @@
+"""Rows parsed into a recipe's own records, checked before the first step."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+from tunebook.core.console import log, track
+from tunebook.core.data.rows import Row, Rows
+from tunebook.core.errors import BadRow, InputError
+from tunebook.core.files import digest
+from tunebook.core.hardware import ranks
+
+T = TypeVar("T")
+
+LISTED_WHEN_STOPPING = 5
+
+
+def stop_for_bad_rows(problems: list[str]) -> InputError:
+    lines = problems[:LISTED_WHEN_STOPPING]
+    if len(problems) > len(lines):
+        lines.append(f"and {len(problems) - len(lines)} more bad rows")
+    return InputError("\n".join([*lines, "`check` lists every bad row; --on-bad-row skip leaves them out"]))
+
+
+class Records(Generic[T]):
+    """The rows that `parse` accepts. It raises `BadRow` for the others, and should be cheap: it runs on every row now.
+
+    The ranks share that work, so every rank must construct this.
+    """
+
+    def __init__(self, rows: Rows, parse: Callable[[Row], T], on_bad_row: str) -> None:
+        self._rows, self._parse = rows, parse
+        self.path = rows.path
+        if not len(rows):
+            raise InputError(f"{rows.path} has no rows")
+
+        found = {}
+        mine = range(ranks.rank(), len(rows), ranks.world_size())
+        for index in track(mine, f"checking {rows.path.name}", len(mine)):
+            try:
+                parse(rows[index])
+            except BadRow as error:
+                found[index] = f"{rows.where(index)}: {error}"
+        bad = dict(sorted(item for part in ranks.gather(found) for item in part.items()))
+
+        self.problems = list(bad.values())
+        if bad and on_bad_row == "stop":
+            raise stop_for_bad_rows(self.problems)
+        if on_bad_row == "skip":
+            for problem in self.problems:
+                log.warning("skipped %s", problem)
+            if len(bad) == len(rows):
+                raise InputError(f"every row of {rows.path} is bad")
+        self._kept = array("q", (index for index in range(len(rows)) if index not in bad))
+        self.fingerprint = digest(rows.fingerprint, list(bad))
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def __getitem__(self, index: int) -> T:
+        return self._parse(self._rows[self._kept[index]])
+
+    def id(self, index: int) -> str:
+        """The row's own `id`, else its line or row number."""
+        own = self._rows[self._kept[index]].get("id")
+        return str(self._rows.number(self._kept[index]) if own is None else own)
+
+    @contextmanager
+    def naming_row(self, index: int) -> Iterator[None]:
+        """Puts the file and the row in front of a `BadRow` raised inside."""
+        try:
+            yield
+        except BadRow as error:
+            raise BadRow(f"{self._rows.where(self._kept[index])}: {error}") from None

@@ -1,0 +1,131 @@
+"""A data file as a sequence of rows that stay on disk: memory holds only their offsets."""
+
+import codecs
+import json
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tunebook.core.data import formats
+from tunebook.core.data.text_files import encoding_of, open_text
+from tunebook.core.errors import BadRow, InputError
+from tunebook.core.files import digest, file_digest
+
+Row = dict[str, Any]
+
+
+class Rows:
+    """UTF-8 JSON Lines are read in place. Any other form is first copied, row by row, to a temporary file."""
+
+    def __init__(self, path: Path, unit: str, fingerprint: str, file: BinaryIO, *, in_place: bool) -> None:
+        self.path, self.fingerprint = path, fingerprint
+        self._unit, self._file, self._in_place = unit, file, in_place
+        self._starts, self._sizes, self._numbers = array("q"), array("q"), array("q")
+        weakref.finalize(self, file.close)
+
+    @classmethod
+    def from_values(cls, path: Path, values: Iterable[tuple[int, Any]], fingerprint: str, unit: str = "row") -> "Rows":
+        """Rows from any reader. A value that is a `BadRow` is raised when that row is read."""
+        rows = cls(path, unit, fingerprint, tempfile.TemporaryFile(), in_place=False)  # noqa: SIM115
+        for number, value in values:
+            rows._add(rows._file.tell(), rows._file.write(pickle.dumps(value)), number)
+        rows._file.flush()
+        return rows
+
+    @classmethod
+    def from_json_lines(cls, path: Path) -> "Rows":
+        rows = cls(path, "line", file_digest(path), path.open("rb"), in_place=True)
+        start = rows._file.seek(len(codecs.BOM_UTF8) if encoding_of(path) == "utf-8-sig" else 0)
+        for number, line in enumerate(iter(lambda: rows._file.readline(formats.MAX_ROW_BYTES + 1), b""), start=1):
+            if len(line) > formats.MAX_ROW_BYTES:
+                raise InputError(f"{path}, line {number}: longer than the limit of {formats.MAX_ROW_BYTES:,} bytes")
+            if line.strip():
+                rows._add(start, len(line), number)
+            start += len(line)
+        return rows
+
+    def _add(self, start: int, size: int, number: int) -> None:
+        self._starts.append(start)
+        self._sizes.append(size)
+        self._numbers.append(number)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def number(self, index: int) -> int:
+        return self._numbers[index]
+
+    def where(self, index: int) -> str:
+        return f"{self.path}, {self._unit} {self._numbers[index]}"
+
+    def __getitem__(self, index: int) -> Row:
+        """Keys are in lower case with underscores, and null counts as absent."""
+        # pread leaves the file's position alone, which forked workers share.
+        data = os.pread(self._file.fileno(), self._sizes[index], self._starts[index])
+        try:
+            value = json.loads(data.decode()) if self._in_place else pickle.loads(data)
+        except UnicodeError:
+            raise BadRow("not UTF-8 text. Save the file as UTF-8") from None
+        except json.JSONDecodeError as error:
+            raise BadRow(f"not valid JSON ({error.msg} at column {error.colno})") from None
+        if isinstance(value, BadRow):
+            raise value
+        if not isinstance(value, dict):
+            raise BadRow(f"expected a JSON object, not {json.dumps(value)[:40]}")
+        return {formats.column_name(key): item for key, item in value.items() if item is not None}
+
+
+def open_rows(path: Path, csv_columns: Collection[str] = ()) -> Rows:
+    """Opens JSON, JSON Lines, Parquet or a saved Hugging Face dataset; CSV and TSV too, given their known columns."""
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder")
+    if files := formats.arrow_files(path):
+        return Rows.from_values(path, formats.arrow_rows(files), digest([*map(file_digest, files)]))
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, but no saved dataset; name a data file")
+    if path.suffix.lower() in (".csv", ".tsv") and csv_columns:
+        return Rows.from_values(path, formats.csv_rows(path, csv_columns), file_digest(path), "line")
+    if _is_json_lines(path):
+        return Rows.from_json_lines(path)
+    return Rows.from_values(path, formats.json_values(path), file_digest(path))
+
+
+def _is_json_lines(path: Path) -> bool:
+    """By content, whatever the extension: UTF-8, with a whole object on one of the first two lines."""
+    with open_text(path):
+        if not encoding_of(path).startswith("utf-8"):
+            return False
+    with path.open("rb") as file:
+        start = file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
+        if not start.startswith(b"{") or (b"\r" in start[:-1] and b"\n" not in start):
+            return False
+        file.seek(0)
+        lines = (line.removeprefix(codecs.BOM_UTF8) for line in iter(lambda: file.readline(formats.MAX_ROW_BYTES), b""))
+        filled = filter(bytes.strip, lines)
+        first, second = next(filled, b""), next(filled, b"")
+    return first.rstrip().endswith(b"}") or (second.startswith(b"{") and second.rstrip().endswith(b"}"))
+
+
+def text_field(row: Row, *names: str) -> str | None:
+    """The first of these fields that the row has, as text. Numbers and booleans count, as JSON spells them."""
+    for name in names:
+        if name in row:
+            return as_text(row[name], name)
+    return None
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, bool | int | float):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        raise BadRow(f"{what} must be text, not {json.dumps(value, default=str)[:40]}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise BadRow(f"{what} has half a surrogate pair at character {error.start}") from None
+    return value

@@ -1,0 +1,29 @@
+"""Failures that end a job with a message and no traceback."""
+
+
+class RunError(Exception):
+    """The job cannot go on, through no fault of its input."""
+
+    status = 1
+
+
+class InputError(RunError):
+    """A flag, file, row or checkpoint is wrong. The message names it and the cause."""
+
+    status = 2
+
+
+class BadRow(InputError):
+    """One row of the data is unusable. `--on-bad-row` decides what follows."""
+
+
+class Terminated(RunError):
+    """SIGTERM ended the run, after a checkpoint was saved."""
+
+    status = 143
+
+
+def some(names: list[str], limit: int = 5) -> str:
+    """The first few names and a count of the rest, for a message."""
+    rest = len(names) - limit
+    return ", ".join(names[:limit]) + (f" and {rest} more" if rest > 0 else "")

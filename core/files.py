@@ -1,0 +1,122 @@
+"""Writes that a kill cannot tear, and fingerprints of what was read."""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from tunebook.core.errors import InputError
+
+WHOLE_FILE_BYTES = 64 * 2**20
+SAMPLED_BLOCKS = 1024
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: not valid JSON ({error})") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = partial_path(path)
+    partial.write_text(text, encoding="utf-8")
+    flush_to_disk(partial)
+    partial.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(_finite(value), indent=2, ensure_ascii=False, default=str) + "\n")
+
+
+def json_line(value: Any) -> str:
+    return json.dumps(_finite(value), ensure_ascii=False, default=str) + "\n"
+
+
+def write_json_lines(path: Path, values: Iterable[Any]) -> None:
+    write_text(path, "".join(map(json_line, values)))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or Infinity; they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove_folder(folder: Path) -> None:
+    """Renames first, so that a kill never leaves half a folder under the real name."""
+    if folder.exists():
+        doomed = folder.with_name(f".{folder.name}.old.partial")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(folder.rename(doomed))
+
+
+def commit_folder(partial: Path, folder: Path) -> None:
+    for path in partial.rglob("*"):
+        flush_to_disk(path)
+    remove_folder(folder)
+    partial.rename(folder)
+    flush_to_disk(folder.parent)
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yields a hidden folder that replaces `folder` once the block has finished."""
+    partial = partial_path(folder)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        commit_folder(partial, folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_once(folder: Path, write: Callable[[Path], None]) -> None:
+    """Makes the folder unless it exists. Of the processes that share it, one writes and the others wait."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_name(f".{folder.name}.lock")):
+        if not folder.exists():
+            with new_folder(folder) as partial:
+                write(partial)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def sampled_digest(path: Path) -> str:
+    """Tells weight files apart without reading hundreds of gigabytes: large ones are sampled evenly."""
+    size = path.stat().st_size
+    if size <= WHOLE_FILE_BYTES:
+        return file_digest(path)
+    with path.open("rb") as file:
+        blocks = [os.pread(file.fileno(), 256, start) for start in range(0, size, size // SAMPLED_BLOCKS)]
+    return digest(size, hashlib.sha256(b"".join(blocks)).hexdigest())

@@ -1,0 +1,68 @@
+"""Picks this rank's device."""
+
+import importlib
+import importlib.util
+import os
+import resource
+import sys
+
+import torch
+
+from tunebook.core.errors import InputError
+
+PREFERENCE = ("npu", "cuda", "mps", "cpu")
+
+
+def device_count(kind: str) -> int:
+    """How many devices of a kind this process sees."""
+    if kind == "npu" and not hasattr(torch, "npu"):
+        if importlib.util.find_spec("torch_npu") is None:
+            return 0
+        importlib.import_module("torch_npu")
+    module = getattr(torch, kind)
+    return int(module.device_count()) if module.is_available() else 0
+
+
+def resolve_device(requested: str | None = None, local_rank: int | None = None) -> torch.device:
+    """The requested device, else the first of NPU, CUDA, MPS and CPU, indexed by the local rank."""
+    kind, colon, given_index = (requested or next(filter(device_count, PREFERENCE))).lower().partition(":")
+    if kind not in PREFERENCE or (colon and not given_index.isdecimal()):
+        raise InputError(f"--device takes {', '.join(PREFERENCE)}, or one with an index like cuda:1, not {requested}")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if local_rank is None:
+        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    index = int(given_index) if colon else local_rank
+    if index >= (count := device_count(kind)):
+        raise InputError(f"device {kind}:{index} is not available: this process sees {count} {kind} device(s)")
+    return torch.device(kind, index)
+
+
+def default_device_map(device: torch.device, *, sharded: bool = False) -> str | None:
+    """The `device_map` for `from_pretrained`. Pass `sharded` if the model is going to FSDP."""
+    from transformers.integrations import is_deepspeed_zero3_enabled
+
+    accelerate_shards = os.environ.get("ACCELERATE_USE_FSDP", "").lower() in ("1", "true")
+    if sharded or accelerate_shards or is_deepspeed_zero3_enabled():
+        return None
+    alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
+    return "auto" if alone and device_count(device.type) > 1 else str(device)
+
+
+def activate_device(device: torch.device) -> None:
+    """Makes `device` the current one of its kind."""
+    if device.type in ("npu", "cuda"):
+        getattr(torch, device.type).set_device(device)
+
+
+def process_group_backend(device: torch.device) -> str:
+    """Always with gloo: Python objects and checkpoint plans travel on the CPU."""
+    return {"npu": "cpu:gloo,npu:hccl", "cuda": "cpu:gloo,cuda:nccl"}.get(device.type, "gloo")
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """The most that this rank has held on an accelerator, or its peak resident memory on CPU."""
+    if device.type in ("npu", "cuda"):
+        return float(getattr(torch, device.type).max_memory_allocated(device)) / 2**30
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**30

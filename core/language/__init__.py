@@ -1,0 +1,1 @@
+"""Training and decoding for models that write text."""

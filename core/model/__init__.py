@@ -1,0 +1,1 @@
+"""Changes to a model in memory: initialising, freezing, adapting and sharding."""

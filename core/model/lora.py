@@ -1,0 +1,95 @@
+"""LoRA through peft, added in place so that the model keeps its class and works on the meta device."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from tunebook.core.config import LanguageConfig
+from tunebook.core.console import log
+from tunebook.core.errors import InputError
+from tunebook.core.model.parameters import plain_name
+from tunebook.core.model.shards import assign
+from tunebook.core.seeds import seeded
+from tunebook.core.weights.source import Source
+
+ADAPTER = "default"
+LORA_GROUP = {"lora": (".lora_A.", ".lora_B.")}
+
+
+def choose_lora(config: LanguageConfig, source: Source, modules: str, parameters: list[str]) -> dict[str, Any] | None:
+    """peft's settings for this run: those of a loaded adapter, else new ones from the flags, else None.
+
+    `modules` is a regular expression for whole names of linear layers; `parameters` are name endings of fused experts.
+    """
+    if source.tuning:
+        rank, alpha = source.tuning.get("r"), source.tuning.get("lora_alpha")
+        if source.tuning.get("peft_type") != "LORA":
+            raise InputError(f"{source.name} is not a LoRA adapter")
+        if config.lora_rank not in (0, rank) or config.lora_alpha not in (None, alpha):
+            raise InputError(
+                f"{source.name} holds an adapter of rank {rank} and alpha {alpha}. "
+                "To tune with other settings, fold it in first with `export --merge`"
+            )
+        log.info("using the LoRA adapter of rank %s in %s", rank, source.name)
+        return source.tuning
+    if not config.lora_rank:
+        return None
+    settings = LoraConfig(
+        r=config.lora_rank,
+        lora_alpha=config.lora_alpha or 2 * config.lora_rank,
+        target_modules=modules,
+        target_parameters=parameters,
+        base_model_name_or_path=source.name,
+    )
+    return dict(json.loads(json.dumps(settings.to_dict(), default=sorted)))
+
+
+def add_lora(model: nn.Module, settings: Mapping[str, Any]) -> None:
+    inject_adapter_in_model(LoraConfig.from_peft_type(**settings), model, ADAPTER, low_cpu_mem_usage=True)
+
+
+def is_lora(name: str) -> bool:
+    return any(part in name for part in LORA_GROUP["lora"])
+
+
+def reset_lora(model: nn.Module, seed: int) -> None:
+    """peft's initialisation, drawn by name so that it is the same on any number of ranks."""
+    for name, parameter in model.named_parameters():
+        if is_lora(name):
+            value = torch.zeros(parameter.shape)
+            if ".lora_A." in name:
+                with seeded(seed, name):
+                    nn.init.kaiming_uniform_(value, a=math.sqrt(5))
+            assign(parameter, value)
+
+
+def adapted_weights(model: nn.Module) -> dict[str, str]:
+    """For each weight that has an adapter, by plain name: the name of the adapter's layer."""
+    return {
+        plain_name(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"): name
+        for name, layer in model.named_modules()
+        if isinstance(layer, LoraLayer)
+    }
+
+
+def lora_update(model: nn.Module, layer_name: str, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
+    """What one adapter of a model on the meta device adds to its weight, in fp32. `read` supplies its factors."""
+    layer: Any = model.get_submodule(layer_name)
+    base, weight = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+    # peft takes the device and dtype from the base weight, so that gets a stand-in without memory.
+    values = {(base, weight): torch.zeros(()).expand(getattr(base, weight).shape)}
+    for factor in ("lora_A", "lora_B"):
+        values[getattr(layer, factor)[ADAPTER], "weight"] = read(f"{layer_name}.{factor}.{ADAPTER}.weight").float()
+    originals = {key: getattr(*key) for key in values}
+    for (module, attribute), value in values.items():
+        setattr(module, attribute, nn.Parameter(value, requires_grad=False))
+    update: torch.Tensor = layer.get_delta_weight(ADAPTER)
+    for (module, attribute), original in originals.items():
+        setattr(module, attribute, original)
+    return update

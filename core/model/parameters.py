@@ -1,0 +1,95 @@
+"""Which parameters train: freezing by pattern, and the table that shows the result."""
+
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from rich import box
+from rich.table import Table
+from torch import nn
+
+from tunebook.core.console import as_text
+from tunebook.core.errors import InputError, some
+
+# A group's name, and patterns for its parameters. A parameter belongs to the first group that matches.
+Groups = Mapping[str, Sequence[str]]
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name as it was before peft wrapped its layer."""
+    return name.replace(".base_layer.", ".")
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether the name contains the pattern, in which * and ? are wildcards."""
+    return fnmatchcase(plain_name(name), f"*{pattern}*")
+
+
+def group_of(name: str, groups: Groups) -> str:
+    for group, patterns in groups.items():
+        if any(matches(name, pattern) for pattern in patterns):
+            return group
+    raise LookupError(f"the parameter {name} is in none of the groups {', '.join(groups)}")
+
+
+def freeze_groups(model: nn.Module, groups: Groups, frozen: Collection[str]) -> None:
+    """Freezes the named groups and lets the others train."""
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(group_of(name, groups) not in frozen)
+
+
+def apply_patterns(model: nn.Module, freeze: Sequence[str] = (), train: Sequence[str] = ()) -> None:
+    """Applies --freeze-part, then --train-part. A pattern that matches nothing is an error."""
+    parameters = dict(model.named_parameters())
+    for option, patterns, trains in (("--freeze-part", freeze, False), ("--train-part", train, True)):
+        for pattern in patterns:
+            found = [parameter for name, parameter in parameters.items() if matches(name, pattern)]
+            if not found:
+                examples = list(parameters)[:: max(1, len(parameters) // 4)]
+                raise InputError(f"{option} {pattern} matches no parameter. Names look like {some(examples)}")
+            for parameter in found:
+                parameter.requires_grad_(trains)
+
+
+def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def set_storage_dtypes(model: nn.Module, dtype: torch.dtype) -> None:
+    """Trainable weights go to fp32, since small updates would not move bf16 ones, and frozen weights to `dtype`.
+
+    Buffers are left alone: rounding router biases or rotary frequencies changes the model.
+    """
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point():
+            full_precision = parameter.requires_grad or needs_fp32(model, name)
+            parameter.data = parameter.data.to(torch.float32 if full_precision else dtype)
+
+
+def needs_fp32(model: nn.Module, name: str) -> bool:
+    """Whether transformers keeps this weight in fp32 at any dtype, as it does for routers."""
+    return any(f".{part}." in f".{name}." for part in getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+
+
+def count_parameters(model: nn.Module, groups: Groups) -> dict[str, Any]:
+    """The content of parameters.json."""
+    by_group = {group: {"trainable": 0, "total": 0} for group in groups}
+    for name, parameter in model.named_parameters():
+        counts = by_group[group_of(name, groups)]
+        counts["total"] += parameter.numel()
+        counts["trainable"] += parameter.numel() * parameter.requires_grad
+    return {
+        "trainable": sum(counts["trainable"] for counts in by_group.values()),
+        "total": sum(counts["total"] for counts in by_group.values()),
+        "groups": {group: counts for group, counts in by_group.items() if counts["total"]},
+    }
+
+
+def parameter_table(counts: Mapping[str, Any]) -> str:
+    table = Table("parameters", "trainable", "total", "share", box=box.SIMPLE_HEAD, show_edge=False)
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for name, row in [*counts["groups"].items(), ("all", counts)]:
+        table.add_row(name, f"{row['trainable']:,}", f"{row['total']:,}", f"{row['trainable'] / row['total']:.2%}")
+    return as_text(table)

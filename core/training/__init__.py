@@ -1,0 +1,1 @@
+"""One step, and the run folder around it."""

@@ -1,0 +1,177 @@
+"""Resumable state: trainable weights, changed buffers, the optimizer's state and the step."""
+
+import dataclasses
+import shutil
+import warnings
+import zlib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from tunebook.core.console import log
+from tunebook.core.errors import InputError, RunError, some
+from tunebook.core.files import commit_folder, partial_path, read_json, remove_folder, write_json
+from tunebook.core.hardware import ranks
+from tunebook.core.model.parallel import reshard
+from tunebook.core.model.parameters import trainable_parameters
+from tunebook.core.training.step import StepCounters, TrainStep
+from tunebook.core.weights.overlays import WEIGHTS_PREFIX, CheckpointReader, Overlay, stored_name
+from tunebook.core.weights.source import CHECKPOINT_FILE, FORMAT_VERSION, list_checkpoints, read_versioned
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Checkpoints:
+    """The checkpoints of one run. Every rank must call each method.
+
+    `owner` is true on one rank for each copy of the run folder. `description` goes into each manifest. `also_keep`
+    names frozen weights that the base model cannot supply.
+    """
+
+    def __init__(
+        self,
+        run: Path,
+        step: TrainStep,
+        description: Mapping[str, Any],
+        *,
+        owner: bool,
+        also_keep: Collection[str] = (),
+    ) -> None:
+        self._run, self._step, self._description, self._owner = run, step, description, owner
+        self._also_keep = also_keep
+        stored = step.model.state_dict().keys()
+        self._first_buffers = {name: value.clone() for name, value in step.model.named_buffers() if name in stored}
+
+    def folder(self, step: int) -> Path:
+        return self._run / "checkpoints" / f"step-{step}"
+
+    def save(self, step: int) -> None:
+        folder, partial = self.folder(step), partial_path(self.folder(step))
+        try:
+            if self._owner:
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
+            ranks.barrier()
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                dcp.save(self._state(), checkpoint_id=partial, no_dist=ranks.world_size() == 1)
+            written = [*partial.glob(f"__{ranks.rank()}_*"), *[partial / ".metadata"] * ranks.is_main()]
+            checksums = ranks.gather({path.name: _checksum(path) for path in written})
+            if self._owner:
+                manifest = {
+                    "format_version": FORMAT_VERSION,
+                    "step": step,
+                    "counters": dataclasses.asdict(self._step.counters),
+                    "trainable": sorted(map(stored_name, trainable_parameters(self._step.model))),
+                    "files": {name: checksum for part in checksums for name, checksum in part.items()},
+                }
+                write_json(partial / CHECKPOINT_FILE, {**manifest, **self._description})
+                commit_folder(partial, folder)
+        except (OSError, dcp.CheckpointException) as error:
+            message = self._explain_failed_save(step, error)
+            shutil.rmtree(partial, ignore_errors=True)
+            raise RunError(message) from None
+        ranks.barrier()
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        model = self._step.model
+        reshard(model)
+        state = {}
+        for name, weight in model.named_parameters():
+            if weight.requires_grad or stored_name(name) in self._also_keep:
+                state[WEIGHTS_PREFIX + stored_name(name)] = weight.detach()
+            # A weight that no sample has reached has no optimizer state yet.
+            for key, value in self._step.optimizer.state.get(weight, {}).items():
+                state[f"{key}/{stored_name(name)}"] = value
+        for name, first in self._first_buffers.items():
+            if not torch.equal(buffer := model.get_buffer(name), first):
+                state[WEIGHTS_PREFIX + stored_name(name)] = buffer
+        return state
+
+    def _explain_failed_save(self, step: int, error: BaseException) -> str:
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+        # torch's writer hides the operating system's error behind one of its own.
+        while not isinstance(cause, OSError) and cause.__context__:
+            cause = cause.__context__
+        earlier = [number for number in list_checkpoints(self._run) if number < step]
+        return (
+            f"could not save {self.folder(step)}: {cause} "
+            f"({shutil.disk_usage(self._run).free / 2**30:.1f} GiB are free). "
+            + (f"The same command resumes from step {max(earlier)}" if earlier else "There is no earlier checkpoint")
+        )
+
+    def prune(self, newest: int, also: Collection[int] = ()) -> None:
+        """Keeps the `newest` checkpoints (all, if 0) and the steps in `also`."""
+        if self._owner and newest:
+            for step, folder in list(list_checkpoints(self._run).items())[:-newest]:
+                if step not in also:
+                    remove_folder(folder)
+
+    def resume(self) -> int:
+        """Loads the newest intact checkpoint and returns its step, or 0 if the run has none."""
+        found = ranks.on_main(lambda: list_checkpoints(self._run))
+        damaged = []
+        for step, folder in reversed(found.items()):
+            if damage := find_damage(folder):
+                log.warning("%s is damaged (%s); trying the one before", folder, damage)
+                damaged.append(folder)
+                continue
+            self._load(folder)
+            for broken in damaged if self._owner else ():
+                # Out of the way, so that pruning cannot prefer it to a good one.
+                remove_folder(broken.with_name(f"damaged-{broken.name}"))
+                broken.rename(broken.with_name(f"damaged-{broken.name}"))
+            return step
+        if damaged:
+            raise InputError(f"every checkpoint in {self._run / 'checkpoints'} is damaged. Use a new --save")
+        return 0
+
+    def _load(self, folder: Path) -> None:
+        manifest = read_versioned(folder / CHECKPOINT_FILE)
+        weights = {stored_name(name): weight for name, weight in trainable_parameters(self._step.model).items()}
+        if differing := sorted(weights.keys() ^ set(manifest["trainable"])):
+            raise InputError(
+                f"cannot resume {folder}: it trained other parameters ({some(differing)}). "
+                "Repeat its freeze and tuning flags, or use a new --save"
+            )
+        self.load_weights(manifest["step"])
+
+        reader = CheckpointReader(folder)
+        saved, wanted = reader.shapes(), {}
+        for name, weight in weights.items():
+            if f"step/{name}" in saved:
+                state = {key: torch.zeros_like(weight) for key in MOMENTS}
+                state["step"] = torch.zeros((), device=weight.device)
+                self._step.optimizer.state[weight] = state
+                wanted |= {f"{key}/{name}": value for key, value in state.items()}
+        reader.fill(wanted)
+        self._step.counters = StepCounters(**manifest["counters"])
+
+    def load_weights(self, step: int) -> None:
+        reshard(self._step.model)
+        Overlay(self.folder(step)).load_into(self._step.model)
+
+
+def find_damage(folder: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything. The ranks share the reading, so every rank must call this."""
+    try:
+        files, problems = read_json(folder / CHECKPOINT_FILE)["files"], []
+    except (InputError, KeyError, TypeError):
+        files, problems = {}, [f"{CHECKPOINT_FILE} is missing or unreadable"]
+    for name in sorted(files)[ranks.rank() :: ranks.world_size()]:
+        if not (folder / name).is_file():
+            problems.append(f"{name} is missing")
+        elif _checksum(folder / name) != files[name]:
+            problems.append(f"{name} does not match its checksum")
+    return next((problem for part in ranks.gather(problems) for problem in part), None)
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return value

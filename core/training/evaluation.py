@@ -1,0 +1,61 @@
+"""The result of an evaluation, and its files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from tunebook.core.console import log
+from tunebook.core.errors import InputError
+from tunebook.core.files import write_json, write_json_lines
+from tunebook.core.hardware import ranks
+from tunebook.core.model.parallel import mixed_precision, reshard
+from tunebook.core.training.metrics import format_scores
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: dict[str, Any]  # flat, with rates in percent; empty for unlabelled input
+    predictions: list[dict[str, Any]]  # one per sample, with its id, prediction and any reference
+    files: dict[str, Any] = field(default_factory=dict)  # further JSON files, by name
+
+    def write(self, folder: Path) -> None:
+        if not ranks.is_main():
+            return
+        write_json_lines(folder / "predictions.jsonl", self.predictions)
+        for name, content in self.files.items():
+            write_json(folder / name, content)
+        if self.scores:
+            write_json(folder / "eval.json", self.scores)
+
+    def announce(self, folder: Path, shown: int = 5) -> None:
+        """Prints the first few predictions, the scores and where they are."""
+        for row in self.predictions[:shown]:
+            reference = f"  (reference: {row['reference']!r:.100})" if row.get("reference") is not None else ""
+            log.info("%s: %s%s", row["id"], f"{row['prediction']!r:.300}", reference)
+        if self.scores:
+            log.info("scores: %s (in %s)", format_scores(self.scores), folder / "eval.json")
+        log.info("%d prediction(s) are in %s", len(self.predictions), folder / "predictions.jsonl")
+
+
+def make_output_folder(folder: Path) -> Path:
+    """For `eval` and `predict`, before the work starts."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--save {folder}: {error.strerror}") from None
+    return folder
+
+
+@contextmanager
+def evaluating(model: nn.Module, dtype: torch.dtype) -> Iterator[torch.device]:
+    """No dropout, no gradients, and the precision of training. Yields the model's device."""
+    device = next(model.parameters()).device
+    model.eval()
+    with torch.no_grad(), mixed_precision(model, device, dtype):
+        yield device
+    reshard(model)

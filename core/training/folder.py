@@ -1,0 +1,79 @@
+"""Claims a run folder: it must be new, empty or an earlier run, and no other job may be using it."""
+
+import errno
+import fcntl
+import logging
+import os
+import shutil
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tunebook.core.console import log
+from tunebook.core.data.images import is_stray
+from tunebook.core.errors import InputError
+from tunebook.core.hardware import ranks
+from tunebook.core.training.evaluation import make_output_folder
+from tunebook.core.weights.source import ARGS_FILE, read_settings
+
+LOCK_FILE = ".tunebook-run"
+
+
+@contextmanager
+def claim_folder(folder: Path) -> Iterator[bool]:
+    """Yields whether this rank owns a copy of the folder: rank 0, and the first rank of a node that cannot see it."""
+    with ExitStack() as stack:
+        token = ranks.on_main(lambda: stack.enter_context(_locked(folder)))
+        lock = folder / LOCK_FILE
+        sees_main_copy = lock.is_file() and lock.read_text() == token if not ranks.is_main() else True
+        owner = ranks.is_main() or (ranks.leads_node() and not sees_main_copy)
+        if owner and not ranks.is_main():
+            stack.enter_context(_locked(folder))
+        if owner:
+            for leftover in [*folder.glob(".*.partial"), *folder.glob("checkpoints/.*.partial")]:
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        ranks.barrier()
+        yield owner
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[str]:
+    make_output_folder(folder)
+    is_model = any(folder.glob("*.safetensors"))
+    is_run = (folder / LOCK_FILE).exists() or (
+        (folder / ARGS_FILE).is_file() and read_settings(folder) and not is_model
+    )
+    if not is_run and not all(is_stray(path) or path.name == "lost+found" for path in folder.iterdir()):
+        raise InputError(f"--save {folder} holds files but is not a run. Name a new or empty folder")
+    with (folder / LOCK_FILE).open("a+") as file:
+        try:
+            # A process lock: it ends with this process, and loader workers do not inherit it.
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                file.seek(0)
+                raise InputError(f"--save {folder} is in use by a run on {file.read().partition(' ')[0]}") from None
+            log.warning("%s cannot be locked (%s), so nothing stops a second run from using it", folder, error.strerror)
+        token = f"{socket.gethostname()} {uuid.uuid4()}"
+        file.truncate(0)
+        file.write(token)
+        file.flush()
+        os.fsync(file.fileno())
+        yield token
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8") if ranks.is_main() else logging.NullHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    try:
+        yield
+    except Exception as error:
+        handler.handle(log.makeRecord(log.name, logging.ERROR, "", 0, "%s", (error,), None))
+        raise
+    finally:
+        log.removeHandler(handler)
+        handler.close()

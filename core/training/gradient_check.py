@@ -1,0 +1,34 @@
+"""Catches weights that are meant to train and cannot, before a run is spent on them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import nn
+
+from tunebook.core.errors import RunError, some
+
+
+@contextmanager
+def expect_gradients(model: nn.Module, blocks: Sequence[nn.Module]) -> Iterator[None]:
+    """Wraps a forward and backward pass. A block that ran and has trainable weights must get some gradient.
+
+    A gradient of zero counts, and a block that did not run is not judged.
+    """
+    ran: set[nn.Module] = set()
+    hooks = [block.register_forward_pre_hook(lambda module, _: ran.add(module)) for block in [model, *blocks]]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+    cut_off = []
+    for name, block in model.named_modules():
+        weights = [weight for weight in block.parameters() if weight.requires_grad] if block in ran else []
+        if weights and all(weight.grad is None for weight in weights):
+            cut_off.append(name or "the model")
+    if cut_off:
+        raise RunError(
+            f"{some(cut_off)} ran with trainable weights but got no gradient. Look for a detach, a no_grad "
+            "or reentrant recomputation between there and the loss"
+        )

@@ -1,0 +1,90 @@
+"""metrics.jsonl, the console's progress and the trackers. Only rank 0 writes."""
+
+import json
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from tunebook.core.console import log, progress_bar
+from tunebook.core.files import flush_to_disk, json_line, write_json_lines
+from tunebook.core.hardware import ranks
+
+EVAL_PREFIX = "eval/"
+SECONDS_BETWEEN_LINES = 5
+
+Line = dict[str, Any]
+
+
+def read_metrics(path: Path) -> list[Line]:
+    """The complete lines: a kill may have cut the last one."""
+    text = path.read_text(encoding="utf-8") if path.is_file() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def scores_in(line: Line) -> dict[str, Any]:
+    return {name.removeprefix(EVAL_PREFIX): value for name, value in line.items() if name.startswith(EVAL_PREFIX)}
+
+
+def format_scores(scores: Mapping[str, Any]) -> str:
+    return "  ".join(
+        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in scores.items()
+    )
+
+
+class MetricsLog:
+    """Continues after `steps_done`, forgetting later lines: those steps are about to be trained again."""
+
+    def __init__(self, path: Path, steps_done: int, total_steps: int, trackers: list[Any]) -> None:
+        self._path, self._trackers = path, trackers
+        self._first_step, self._total_steps = steps_done, total_steps
+        self._started, self._last_line = monotonic(), -float("inf")
+        # The scores by step, the same on every rank.
+        self.evaluations: dict[int, dict[str, Any]] = ranks.on_main(lambda: self._rewind(steps_done))
+        self._bar = progress_bar()
+        self._task = self._bar.add_task("training", total=total_steps, completed=steps_done)
+
+    def _rewind(self, steps_done: int) -> dict[int, dict[str, Any]]:
+        lines = [line for line in read_metrics(self._path) if line["step"] <= steps_done and steps_done]
+        write_json_lines(self._path, lines)
+        return {line["step"]: scores_in(line) for line in lines if scores_in(line)}
+
+    def training(self, line: Line) -> None:
+        self._append(line)
+        step = line["step"]
+        self._bar.start()
+        self._bar.update(self._task, completed=step, description=f"loss {line['loss']:.4f}")
+        if monotonic() - self._last_line > SECONDS_BETWEEN_LINES or step == self._total_steps:
+            self._last_line = monotonic()
+            seconds_left = (monotonic() - self._started) / (step - self._first_step) * (self._total_steps - step)
+            shown = format_scores({name: value for name, value in line.items() if name != "step"})
+            eta = timedelta(seconds=round(seconds_left))
+            log.info("step %d/%d  %s  eta %s", step, self._total_steps, shown, eta, extra={"shown_by_bar": True})
+        if step == self._total_steps:
+            self._bar.stop()
+
+    def evaluation(self, step: int, scores: Mapping[str, Any]) -> None:
+        log.info("evaluation at step %d: %s", step, format_scores(scores))
+        if step in self.evaluations and ranks.is_main():
+            earlier = read_metrics(self._path)
+            write_json_lines(self._path, [line for line in earlier if line["step"] != step or not scores_in(line)])
+        self.evaluations[step] = dict(scores)
+        self._append({"step": step} | {EVAL_PREFIX + name: value for name, value in scores.items()})
+
+    def _append(self, line: Line) -> None:
+        if ranks.is_main():
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(json_line(line))
+        for tracker in self._trackers:
+            tracker.log({name: value for name, value in line.items() if name != "step"}, step=line["step"])
+
+    def sync(self) -> None:
+        """Before a checkpoint: its steps' lines must survive whatever it survives."""
+        if ranks.is_main():
+            flush_to_disk(self._path)
+
+    def close(self) -> None:
+        self._bar.stop()
+        for tracker in self._trackers:
+            tracker.finish()

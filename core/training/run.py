@@ -1,0 +1,239 @@
+"""A training run's folder and bookkeeping. The recipe's trainer drives it."""
+
+import dataclasses
+import signal
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from tunebook.core.config import RunConfig, flag
+from tunebook.core.console import log
+from tunebook.core.data.batches import Batch, Batches
+from tunebook.core.errors import InputError, Terminated
+from tunebook.core.files import json_line, write_json, write_once
+from tunebook.core.hardware import ranks
+from tunebook.core.hardware.device import peak_memory_gib
+from tunebook.core.model.parameters import Groups, count_parameters, parameter_table
+from tunebook.core.training.checkpoints import Checkpoints, find_damage
+from tunebook.core.training.evaluation import Evaluation
+from tunebook.core.training.folder import claim_folder, logging_to
+from tunebook.core.training.metrics import MetricsLog
+from tunebook.core.training.profiler import start_profiler
+from tunebook.core.training.step import TrainStep
+from tunebook.core.training.trackers import require_trackers, start_trackers
+from tunebook.core.weights.source import ARGS_FILE, FORMAT_VERSION, Source, list_checkpoints, read_versioned
+
+LIBRARIES = ("tunebook", "torch", "transformers", "peft", "accelerate")
+
+
+@contextmanager
+def open_run(config: RunConfig) -> Iterator["Run"]:
+    """Claims `config.save` for this job. Every rank must call this, and each method of the run."""
+    require_trackers(config.report_to)
+    folder = config.path("save")
+    with claim_folder(folder) as owner, logging_to(folder / "train.log"), ExitStack() as cleanup:
+        if sum(ranks.gather(owner)) > 1:
+            raise InputError(f"not every node sees {folder}. Put --save on a shared file system")
+        yield Run(config, owner, cleanup)
+
+
+class Run:
+    """In order: `describe`, `start`, then per step `log_step` and `save_if_due`, then `choose_weights` and `finish`."""
+
+    def __init__(self, config: RunConfig, owner: bool, cleanup: ExitStack) -> None:
+        self.folder = config.path("save")
+        self.export_folder = self.folder / "export"
+        self.args: dict[str, Any] = {}
+        self._config, self._owner, self._cleanup = config, owner, cleanup
+        self._terminating = False
+        self._profiler: Any = None
+
+    def with_demo_data(self, write: Callable[[Path], None], training: str, evaluation: str) -> Any:
+        """Has `write` fill a folder in the run, and returns the config pointed at these two entries of it."""
+        folder = self.folder / "demo-data"
+        write_once(folder, write)
+        held_out = self._config.eval_data_path or folder / evaluation
+        return dataclasses.replace(self._config, data_path=folder / training, eval_data_path=held_out)
+
+    def describe(self, config: RunConfig, source: Source, batches: Batches[Any]) -> None:
+        """Settles what this run is, before any weights load. An earlier run in the folder must be the same one."""
+        self._config, self._source, self._total_steps = config, source, batches.total_steps
+        if config.export_best and not config.eval_data_path:
+            raise InputError("--export-best needs --eval-data-path")
+        self.args = {
+            "format_version": FORMAT_VERSION,
+            "settings": _resolved_settings(config),
+            "world_size": ranks.world_size(),
+            "total_steps": batches.total_steps,
+            "versions": {name: version(name) for name in LIBRARIES},
+            "identity": {
+                "training data": batches.dataset.fingerprint,
+                "base model": ranks.on_main(source.fingerprint),
+                **{flag(name): getattr(config, name) for name in ("seed", "global_batch_size", "shuffle")},
+            },
+        }
+        ranks.on_main(self._compare_with_earlier_run)
+        log.info(
+            "training on %d samples for %d steps of %d (%.3g epochs), on %d rank(s), into %s",
+            len(batches.dataset),
+            batches.total_steps,
+            config.global_batch_size,
+            batches.total_steps / batches.order.steps_per_epoch,
+            ranks.world_size(),
+            self.folder,
+        )
+
+    def _compare_with_earlier_run(self) -> None:
+        if not (list_checkpoints(self.folder) or self.export_folder.exists()):
+            return
+        earlier = read_versioned(self.folder / ARGS_FILE)
+        if differences := _differences(earlier["identity"], self.args["identity"]):
+            raise InputError(
+                f"cannot resume {self.folder}, which began with other settings: {'; '.join(differences)}. "
+                "Repeat its command, or use a new --save"
+            )
+        settings = [{flag(name): value for name, value in args["settings"].items()} for args in (earlier, self.args)]
+        for difference in _differences(*settings):
+            log.info("resuming with a change: %s", difference)
+
+    def start(
+        self,
+        step: TrainStep,
+        groups: Groups,
+        tuning: Mapping[str, Any] | None = None,
+        also_keep: Collection[str] = (),
+    ) -> int:
+        """Shows what trains, resumes if there is a checkpoint, and returns the number of steps done.
+
+        `tuning` says how to rebuild added layers; `also_keep` names frozen weights that the base model lacks.
+        """
+        self._step = step
+        description = {"base": self._source.name, "tuning": tuning}
+        self._checkpoints = Checkpoints(self.folder, step, description, owner=self._owner, also_keep=also_keep)
+        counts = count_parameters(step.model, groups)
+        log.info("%s", parameter_table(counts))
+
+        done = self._checkpoints.resume()
+        if done > self._total_steps:
+            raise InputError(f"{self.folder} is already at step {done}, past the {self._total_steps} asked for")
+        if done:
+            log.info("resuming after step %d", done)
+        if done and done >= (self._config.stop_at_step or done + 1):
+            log.info("--stop-at-step %d is behind this run, which goes on to its end", self._config.stop_at_step)
+
+        trackers = []
+        if self._owner:
+            write_json(self.folder / ARGS_FILE, self.args)
+            write_json(self.folder / "parameters.json", counts)
+        if ranks.is_main():
+            trackers = start_trackers(self._config.report_to, self.folder, self.args["settings"])
+        self._metrics = MetricsLog(self.folder / "metrics.jsonl", done, self._total_steps, trackers)
+        self._cleanup.callback(self._metrics.close)
+        if self._config.profiling and ranks.is_main() and done < self._total_steps:
+            self._profiler = start_profiler(self.folder / "profile", step.device, self._total_steps - done)
+            self._cleanup.callback(self._profiler.stop)
+        if threading.current_thread() is threading.main_thread():
+            self._cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, self._on_sigterm))
+        self._clock = perf_counter()
+        return done
+
+    def _on_sigterm(self, _number: int, _frame: object) -> None:
+        self._terminating = True
+
+    def log_step(self, batch: Batch[Any], metrics: Mapping[str, Any]) -> None:
+        seconds = perf_counter() - self._clock
+        speed = {"samples_per_s": batch.samples / seconds, "tokens_per_s": batch.tokens / seconds}
+        memory = {"peak_memory_gib": peak_memory_gib(self._step.device)}
+        self._metrics.training({"step": batch.step, **metrics, **speed, **memory})
+        if self._profiler:
+            self._profiler.step()
+        self._clock = perf_counter()
+
+    def evaluation_due(self, step: int, also: bool = False) -> bool:
+        """For step 0 and each trained step. `also` adds a recipe's own occasion, such as the end of an epoch."""
+        config = self._config
+        if step in self._metrics.evaluations:
+            return False
+        if step == 0:
+            return config.eval_first
+        if step == self._total_steps:
+            return config.export_best is not None  # Otherwise the final evaluation covers it.
+        return also or (config.eval_interval > 0 and step % config.eval_interval == 0)
+
+    def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
+        self._metrics.evaluation(step, evaluation.scores)
+        self._clock = perf_counter()
+
+    def save_if_due(self, step: int) -> bool:
+        """Saves a checkpoint if one is due, and returns whether to stop at this step."""
+        config = self._config
+        terminating = bool(ranks.sum_over_ranks(torch.tensor(int(self._terminating))))
+        stopping = step == config.stop_at_step and step < self._total_steps
+        periodic = config.save_interval > 0 and step % config.save_interval == 0
+        if terminating or stopping or periodic or step in (self._total_steps, self._best_step()):
+            self._metrics.sync()
+            self._checkpoints.save(step)
+            self._checkpoints.prune(config.keep_checkpoints, also=[self._best_step()])
+            log.info("saved %s", self._checkpoints.folder(step))
+            self._clock = perf_counter()
+        if terminating:
+            raise Terminated(f"stopped by SIGTERM after saving step {step}; the same command resumes")
+        if stopping:
+            log.info("stopped at step %d of %d; the same command resumes", step, self._total_steps)
+        return stopping
+
+    def _best_step(self) -> int:
+        """The first trained step with the best --export-best score, or 0."""
+        name = self._config.export_best
+        if name is None:
+            return 0
+        sign = 1 if self._config.SCORES[name] == "min" else -1
+        history = [(step, scores.get(name)) for step, scores in self._metrics.evaluations.items() if step > 0]
+        return min(((sign * value, step) for step, value in history if value is not None), default=(0, 0))[1]
+
+    def choose_weights(self) -> dict[str, Any]:
+        """After the last step: puts the weights to export into the model, and returns the export's args.json."""
+        # The last checkpoint is safe, so from here SIGTERM may simply end the process.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._step.warn_of_unreached_weights()
+        self._exported_step = self._best_step() or self._total_steps
+        if self._exported_step != self._total_steps:
+            best = self._checkpoints.folder(self._exported_step)
+            if damage := find_damage(best):
+                raise InputError(f"the best checkpoint, {best}, is gone or damaged ({damage}). Drop --export-best")
+            log.info("step %d has the best %s", self._exported_step, self._config.export_best)
+            self._checkpoints.load_weights(self._exported_step)
+        return self.args | {"steps_done": self._total_steps, "exported_step": self._exported_step}
+
+    def finish(self, evaluation: Evaluation | None) -> None:
+        """After the export, with the evaluation of the exported weights."""
+        if evaluation:
+            self._metrics.evaluation(self._exported_step, evaluation.scores)
+            evaluation.write(self.folder)
+            evaluation.announce(self.folder)
+        else:
+            log.info("nothing was evaluated: there is no --eval-data-path")
+        log.info("exported to %s", self.export_folder)
+
+
+def _resolved_settings(config: RunConfig) -> dict[str, Any]:
+    settings = dataclasses.asdict(config) | {"micro_batch_size": config.micro_batch_for(ranks.world_size())}
+    if config.processor_path and Path(config.processor_path).exists():
+        settings["processor_path"] = Path(config.processor_path).absolute()
+    return {name: str(value.absolute()) if isinstance(value, Path) else value for name, value in settings.items()}
+
+
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    shown = [(name, json_line(before[name]).strip(), json_line(now[name]).strip()) for name in now if name in before]
+    return [
+        f"{name} was {old} and is now {new}" if name.startswith("--") else f"the {name} differs"
+        for name, old, new in shown
+        if old != new
+    ]

@@ -1,0 +1,165 @@
+"""One optimizer step: accumulation, loss normalisation, mixed precision, clipping and the non-finite guard."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tunebook.core.config import RunConfig
+from tunebook.core.console import log
+from tunebook.core.data.batches import Batch, MicroBatch, S
+from tunebook.core.errors import InputError, RunError, some
+from tunebook.core.hardware import ranks
+from tunebook.core.model.helpers import unwrap
+from tunebook.core.model.parallel import mixed_precision, reshard
+from tunebook.core.model.parameters import trainable_parameters
+from tunebook.core.model.shards import local_part, whole
+from tunebook.core.seeds import derive_seed
+from tunebook.core.training.gradient_check import expect_gradients
+from tunebook.core.training.schedule import learning_rate
+
+FP16_FIRST_SCALE = 2.0**16
+FP16_STEPS_BEFORE_GROWTH = 2000
+MOST_SKIPS_IN_A_ROW = 25
+
+
+def build_optimizer(
+    model: nn.Module, config: RunConfig, *, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8
+) -> torch.optim.AdamW:
+    """AdamW over the trainable weights, with no decay on norms, biases and other vectors."""
+    weights = list(trainable_parameters(model).values())
+    if not weights:
+        raise InputError("every parameter is frozen, so there is nothing to train")
+    groups = [
+        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": config.weight_decay},
+        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=config.lr, betas=betas, eps=eps, fused=True)
+
+
+@dataclass
+class StepCounters:
+    """The step's own state, which a checkpoint keeps."""
+
+    loss_scale: float = 1.0
+    steps_at_this_scale: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+
+
+class TrainStep:
+    """`model` is the one to call: sharded, replicated or plain. `blocks` are checked for gradients at the first step.
+
+    `rate_factor` scales the scheduled learning rate, given the step.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        config: RunConfig,
+        total_steps: int,
+        dtype: torch.dtype,
+        *,
+        blocks: Sequence[nn.Module] = (),
+        rate_factor: Callable[[int], float] = lambda step: 1.0,
+    ) -> None:
+        self.model, self.optimizer, self.total_steps = unwrap(model), optimizer, total_steps
+        self.counters = StepCounters(loss_scale=FP16_FIRST_SCALE if dtype == torch.float16 else 1.0)
+        self.device = next(model.parameters()).device
+        self._callable, self._config, self._dtype, self._rate_factor = model, config, dtype, rate_factor
+        self._unchecked_blocks: Sequence[nn.Module] | None = blocks
+
+    def __call__(self, batch: Batch[S], loss_sum: Callable[[MicroBatch[S]], torch.Tensor]) -> dict[str, Any]:
+        """Trains on a batch and returns its metrics. `loss_sum` returns a sum, not a mean. Every rank must call."""
+        rate = learning_rate(batch.step, self.total_steps, self._config)
+        if batch.count == 0:
+            self._skip(batch.step, "all its rows were skipped")
+            return {"loss": math.nan, "lr": rate, "grad_norm": math.nan, "skipped_steps": self.counters.skipped}
+
+        self._seed_dropout(batch.step)
+        self.model.train()
+        unchecked, self._unchecked_blocks = self._unchecked_blocks, None
+        with nullcontext() if unchecked is None else expect_gradients(self.model, unchecked):
+            loss = self._accumulate(batch, loss_sum)
+
+        gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+        norm = gradient_norm(gradients) / self.counters.loss_scale
+        if math.isfinite(norm) and math.isfinite(loss):
+            self._update(gradients, norm, rate * self._rate_factor(batch.step))
+        else:
+            self._handle_non_finite(batch.step, loss)
+        self.optimizer.zero_grad()
+        skips = {"skipped_steps": self.counters.skipped} if self.counters.skipped else {}
+        return {"loss": loss, "lr": rate, "grad_norm": norm} | skips
+
+    def _seed_dropout(self, step: int) -> None:
+        seed = derive_seed(self._config.seed, step, ranks.rank())
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
+
+    def _accumulate(self, batch: Batch[S], loss_sum: Callable[[MicroBatch[S]], torch.Tensor]) -> float:
+        # FSDP and DDP average over the ranks, and the sum is wanted.
+        factor = self.counters.loss_scale * ranks.world_size() / batch.count
+        total = torch.zeros((), device=self.device)
+        for micro_batch in batch.micro_batches:
+            wrapper, is_last = self._callable, micro_batch is batch.micro_batches[-1]
+            with wrapper.no_sync() if isinstance(wrapper, DistributedDataParallel) and not is_last else nullcontext():
+                with mixed_precision(self.model, self.device, self._dtype):
+                    loss = loss_sum(micro_batch).float()
+                (loss * factor).backward()
+            total += loss.detach()
+        return ranks.sum_over_ranks(total).item() / batch.count
+
+    def _update(self, gradients: list[torch.Tensor], norm: float, rate: float) -> None:
+        counters, limit = self.counters, self._config.clip_grad
+        factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / counters.loss_scale
+        if factor != 1:
+            torch._foreach_mul_([local_part(gradient) for gradient in gradients], factor)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.optimizer.step()
+
+        counters.skipped_in_a_row = 0
+        counters.steps_at_this_scale += 1
+        if self._dtype == torch.float16 and counters.steps_at_this_scale >= FP16_STEPS_BEFORE_GROWTH:
+            counters.loss_scale, counters.steps_at_this_scale = counters.loss_scale * 2, 0
+
+    def _handle_non_finite(self, step: int, loss: float) -> None:
+        counters = self.counters
+        if self._dtype == torch.float16 and math.isfinite(loss) and counters.loss_scale > 1:
+            counters.loss_scale, counters.steps_at_this_scale = counters.loss_scale / 2, 0
+            self._skip(step, f"fp16 overflowed; the loss scale is now {counters.loss_scale:g}")
+            return
+        cause = f"the {'gradient' if math.isfinite(loss) else 'loss'} is not finite"
+        if self._config.on_non_finite == "stop":
+            raise RunError(f"step {step}: {cause}. Try a lower --lr, or --on-non-finite skip")
+        self._skip(step, cause)
+
+    def _skip(self, step: int, cause: str) -> None:
+        self.counters.skipped += 1
+        self.counters.skipped_in_a_row += 1
+        log.warning("step %d changed no weights (%d so far): %s", step, self.counters.skipped, cause)
+        if self.counters.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW:
+            raise RunError(f"step {step}: {MOST_SKIPS_IN_A_ROW} steps in a row were skipped; the last because {cause}")
+
+    def warn_of_unreached_weights(self) -> None:
+        reshard(self.model)
+        weights = trainable_parameters(self.model)
+        if unreached := [name for name, weight in weights.items() if not self.optimizer.state.get(weight)]:
+            log.warning("no sample reached these trainable weights, so they are unchanged: %s", some(unreached))
+
+
+def gradient_norm(gradients: Iterable[torch.Tensor]) -> float:
+    """The norm over all gradients, plain or sharded over any meshes. Every rank must call this."""
+    by_mesh = defaultdict(list)
+    for gradient in gradients:
+        by_mesh[getattr(gradient, "device_mesh", None)].append(gradient)
+    return math.hypot(*(whole(nn.utils.get_total_norm(group)).item() for group in by_mesh.values()))

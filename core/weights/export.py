@@ -1,0 +1,219 @@
+"""Writes Hugging Face folders, a tensor at a time, so that no rank holds the whole model."""
+
+import shutil
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from tunebook.core.errors import InputError
+from tunebook.core.files import new_folder, write_json
+from tunebook.core.hardware import ranks
+from tunebook.core.model.lora import adapted_weights, lora_update
+from tunebook.core.model.shards import whole
+from tunebook.core.weights.layout import Layout, Piece, base_tensors, is_stored, match_layout, published_layout
+from tunebook.core.weights.load import read_pieces
+from tunebook.core.weights.overlays import Overlay, peft_name, stored_name, stored_tensors
+from tunebook.core.weights.source import ARGS_FILE, FORMAT_VERSION, PEFT_FILES, TUNED_FILES, Source
+from tunebook.core.weights.tensor_files import Fetch, TensorFiles, TensorInfo, write_model_files, write_tensor_file
+
+DEFAULT_SHARD_BYTES = 5 * 2**30
+SIDE_FILE_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+MODEL_CONFIGS = ("config.json", "generation_config.json")
+SIDE_FOLDERS = ("additional_chat_templates",)
+# They describe the source's weights or its run, and would be wrong beside new weights.
+NOT_SIDE_FILES = ("*.index.json", ARGS_FILE, PEFT_FILES[0], TUNED_FILES[0], "trainer_state.json")
+
+
+def copy_side_files(source: Path, folder: Path, extra: Sequence[str] = ()) -> None:
+    """Copies configs, tokenizer files, templates, code and licences byte for byte, and the named `extra` entries."""
+    if absent := [name for name in extra if not (source / name).exists()]:
+        raise InputError(f"{source} has no {', '.join(absent)} to copy")
+    for path in source.iterdir():
+        usual = path.suffix in SIDE_FILE_SUFFIXES or path.name in SIDE_FOLDERS or path.name.startswith("LICENSE")
+        if usual and not any(path.match(pattern) for pattern in NOT_SIDE_FILES):
+            _copy(path, folder / path.name)
+    for name in extra:
+        _copy(source / name, folder / name)
+
+
+def copy_model_files(base: Path, processor: Path, folder: Path) -> None:
+    """The base's side files, with the tokenizer and processor files of `processor` if that is another folder."""
+    copy_side_files(processor, folder)
+    if processor != base:
+        for name in MODEL_CONFIGS:
+            (folder / name).unlink(missing_ok=True)
+        for path in [*(base / name for name in MODEL_CONFIGS), *base.glob("*.py"), *base.glob("LICENSE*")]:
+            _copy(path, folder / path.name)
+
+
+def _copy(path: Path, destination: Path) -> None:
+    """Content only: the hub's cache is made of links, and a source may be read-only."""
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        target = destination / file.relative_to(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
+
+
+def save_model(
+    model: PreTrainedModel,
+    folder: Path,
+    *,
+    processor: Any = None,
+    source: Path | None = None,
+    extra_files: Sequence[str] = (),
+    args: Mapping[str, Any] | None = None,
+    max_shard_bytes: int = DEFAULT_SHARD_BYTES,
+) -> None:
+    """Saves a transformers model, sharded or not, as it is in memory. Every rank must call this.
+
+    The folder also gets the side files and `extra_files` of `source`, the processor, and `args` as args.json.
+    """
+    tensors = base_tensors(model)
+    layout = published_layout(model)
+    infos = {piece.name: TensorInfo(piece.shape, tensors[name].dtype) for name in layout for piece in layout[name]}
+
+    def write(partial: Path, fetch: Fetch) -> None:
+        if model.can_generate():
+            model.generation_config.save_pretrained(partial)
+        if source:
+            copy_side_files(source, partial, extra_files)
+        model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        model.config.save_pretrained(partial)
+        if processor is not None:
+            processor.save_pretrained(partial)
+        write_model_files(partial, infos, fetch, max_shard_bytes)
+
+    _write_folder(folder, infos, _piece_fetcher(layout, lambda name: whole(tensors[name])), write, args)
+
+
+def _piece_fetcher(layout: Layout, get: Fetch) -> Fetch:
+    """Serves tensors by their names on disk. Pieces of one tensor come in a row, so it is fetched once."""
+    owners = {piece.name: (name, piece) for name, pieces in layout.items() for piece in pieces}
+    get_flat = lru_cache(maxsize=1)(lambda name: get(name).flatten())
+
+    def fetch(disk_name: str) -> torch.Tensor:
+        name, piece = owners[disk_name]
+        return get_flat(name)[piece.start : piece.elements.stop].view(piece.shape)
+
+    return fetch
+
+
+def _write_folder(
+    folder: Path,
+    gathered: Iterable[str],
+    fetch: Fetch,
+    write: Callable[[Path, Fetch], None],
+    args: Mapping[str, Any] | None,
+) -> None:
+    """Rank 0 writes. The others fetch the `gathered` names in the same order, as fetching may be a collective."""
+    if ranks.is_main():
+        with new_folder(folder) as partial:
+            write(partial, fetch)
+            if args is not None:
+                write_json(partial / ARGS_FILE, args)
+    else:
+        for name in gathered:
+            fetch(name)
+    ranks.barrier()
+
+
+class Tuned:
+    """The tensors that differ from a base model's, and a way to read each one whole."""
+
+    def __init__(self, model: nn.Module, names: Collection[str], read: Fetch) -> None:
+        self.model, self.read = model, read
+        self.names = [name for name in stored_tensors(model) if name in names]
+
+    @classmethod
+    def in_memory(cls, model: nn.Module, changed: Collection[str] = ()) -> "Tuned":
+        """The trainable weights of a live model, and the frozen ones named in `changed`."""
+        tensors = stored_tensors(model)
+        trainable = {name for name, tensor in tensors.items() if tensor.requires_grad}
+        return cls(model, trainable | set(changed), lambda name: whole(tensors[name]))
+
+    @classmethod
+    def on_disk(cls, empty_model: nn.Module, source: Source) -> "Tuned":
+        """What the source's checkpoints and adapters hold."""
+        holders = {}
+        for overlay in map(Overlay, source.overlays):
+            overlay.check_fits(empty_model)
+            holders |= dict.fromkeys(overlay.shapes, overlay)
+        return cls(empty_model, holders, lambda name: holders[name].read(name))
+
+
+def export_model(
+    tuned: Tuned,
+    base: Path,
+    folder: Path,
+    *,
+    args: Mapping[str, Any],
+    write_side_files: Callable[[Path], None],
+    layout: Layout | None = None,
+    max_shard_bytes: int = DEFAULT_SHARD_BYTES,
+) -> None:
+    """Writes the `base` folder again with the tuned tensors in it, and any LoRA adapters folded in.
+
+    Names, shapes and dtypes are the base's unless `layout` gives other names. Everything that was not tuned is copied
+    bit for bit, tensors that the model's class ignores included. Every rank must call this.
+    """
+    model, files = tuned.model, TensorFiles.of_model(base)
+    base_layout = match_layout(model, files.tensors)
+    layout = layout or base_layout
+    shapes = {name: tensor.shape for name, tensor in base_tensors(model).items()}
+    adapters, changed = adapted_weights(model), set(tuned.names)
+    if lacking := [name for name in layout if name not in changed and not is_stored(base_layout[name], files.tensors)]:
+        raise InputError(f"neither {base} nor the tuned weights hold {lacking[0]}")
+    usual_dtype = max(files.tensors.values(), key=lambda info: info.nbytes).dtype
+    dtypes = {name: getattr(files.tensors.get(base_layout[name][0].name), "dtype", usual_dtype) for name in layout}
+
+    def get(name: str) -> torch.Tensor:
+        if name in changed:
+            value = tuned.read(name)
+        else:
+            value = torch.empty(shapes[name], dtype=dtypes[name])
+            read_pieces(files, base_layout[name], range(value.numel()), value)
+        return lora_update(model, adapters[name], tuned.read).add_(value) if name in adapters else value
+
+    infos = {piece.name: TensorInfo(piece.shape, dtypes[name]) for name in layout for piece in layout[name]}
+    used = {piece.name for pieces in base_layout.values() for piece in pieces}
+    ignored = {name: info for name, info in files.tensors.items() if name not in used}
+    # A base may store a tied weight under each of its names.
+    everything = stored_tensors(model)
+    first_name = {tensor: name for name, tensor in base_tensors(model).items()}
+    twins = {name: first_name[everything[name]] for name in ignored if name in everything}
+    layout = layout | {name: [Piece(name, ignored[name].shape)] for name in twins}
+    fetch_piece = _piece_fetcher(layout, lambda name: get(twins.get(name, name)))
+
+    def write(partial: Path, fetch: Fetch) -> None:
+        write_side_files(partial)
+        write_model_files(partial, infos | ignored, fetch, max_shard_bytes)
+
+    def fetch(name: str) -> torch.Tensor:
+        return files.read(name) if name in ignored and name not in twins else fetch_piece(name)
+
+    gathered = [pieces[0].name for name, pieces in layout.items() if twins.get(name, name) in changed]
+    _write_folder(folder, gathered, fetch, write, args)
+
+
+def export_tuned_weights(
+    tuned: Tuned, tuning: Mapping[str, Any], folder: Path, *, args: Mapping[str, Any], processor: Any = None
+) -> None:
+    """Writes the tuned tensors alone, in fp32: as a peft adapter if `tuning` is peft's. Every rank must call this."""
+    is_peft = "peft_type" in tuning
+    description_file, weights_file = PEFT_FILES if is_peft else TUNED_FILES
+    tensors = tuned.model.state_dict(keep_vars=True)
+    names = {peft_name(name) if is_peft else name: name for name in tensors if stored_name(name) in tuned.names}
+    infos = {key: TensorInfo(tuple(tensors[name].shape), torch.float32) for key, name in names.items()}
+
+    def write(partial: Path, fetch: Fetch) -> None:
+        write_json(partial / description_file, tuning if is_peft else {**tuning, "format_version": FORMAT_VERSION})
+        write_tensor_file(partial / weights_file, infos, fetch)
+        if processor is not None:
+            processor.save_pretrained(partial)
+
+    _write_folder(folder, infos, lambda key: tuned.read(stored_name(names[key])), write, args)

@@ -1,0 +1,104 @@
+"""Brings a large model up: built on the meta device, then each rank reads its own slices."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.initialization import no_init_weights
+
+from tunebook.core.console import log, track
+from tunebook.core.errors import InputError, some
+from tunebook.core.files import read_json
+from tunebook.core.model.init import initialise_parameters
+from tunebook.core.model.lora import is_lora, reset_lora
+from tunebook.core.model.shards import local_part, local_range
+from tunebook.core.weights.layout import Piece, base_tensors, check_shapes, is_stored, match_layout, overlaps
+from tunebook.core.weights.overlays import Overlay, stored_name
+from tunebook.core.weights.source import Source
+from tunebook.core.weights.tensor_files import TensorFiles
+
+
+def read_config(folder: Path, *model_types: str) -> dict[str, object]:
+    """The folder's config.json, which must be of one of these model types."""
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{folder} is not a model folder: it has no config.json")
+    config = read_json(folder / "config.json")
+    if config.get("model_type") not in model_types:
+        raise InputError(
+            f"{folder} holds a model of type {config.get('model_type')}; this recipe tunes {' or '.join(model_types)}"
+        )
+    if config.get("quantization_config"):
+        raise InputError(f"{folder} is quantised and cannot be tuned; load the unquantised checkpoint")
+    return dict(config)
+
+
+def build_empty(build: Callable[[PreTrainedConfig], PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """Parameters on the meta device. Buffers are real, since rotary frequencies are in no checkpoint."""
+    with init_empty_weights(include_buffers=False), no_init_weights():
+        model = build(config)
+    model.tie_weights()
+    return model
+
+
+def load_weights(
+    model: PreTrainedModel,
+    source: Source,
+    device: torch.device,
+    *,
+    init_strategy: str | None = None,
+    seed: int = 0,
+    embedding_std: float | None = None,
+) -> set[str]:
+    """Fills a model from `build_empty`, sharded or not. Returns the names that differ from the base folder's.
+
+    Every rank must call this.
+    """
+    files = TensorFiles.of_model(source.folder)
+    layout = match_layout(model, files.tensors)
+    check_shapes(layout, {name: info.shape for name, info in files.tensors.items()}, source.folder)
+    if unused := sorted(files.tensors.keys() - {piece.name for pieces in layout.values() for piece in pieces}):
+        log.info("the model does not use %s; the export carries them over", some(unused))
+
+    _materialise(model, device)
+    tensors = base_tensors(model)
+    stored = [name for name in tensors if is_stored(layout[name], files.tensors)]
+    for name in track(stored, "loading weights", len(stored)):
+        read_pieces(files, layout[name], local_range(tensors[name]), local_part(tensors[name]))
+
+    reset_lora(model, seed)
+    overlaid: set[str] = set()
+    for overlay in map(Overlay, source.overlays):
+        overlay.load_into(model)
+        overlaid |= overlay.shapes.keys()
+    names = list(model.state_dict())
+    if source.tuning and (absent := [name for name in names if is_lora(name) and name not in overlaid]):
+        raise InputError(f"the adapter in {source.name} lacks {some(absent)}")
+
+    lacking = tensors.keys() - stored - overlaid
+    missing = [name for name in names if stored_name(name) in lacking]
+    initialised = initialise_parameters(model, init_strategy, missing, seed=seed, embedding_std=embedding_std)
+    return overlaid | set(map(stored_name, initialised))
+
+
+def read_pieces(files: TensorFiles, pieces: list[Piece], wanted: range, destination: torch.Tensor) -> None:
+    flat, done = destination.view(-1), 0
+    for piece, span in overlaps(pieces, wanted):
+        flat[done : done + len(span)] = files.read_flat(piece.name, span)
+        done += len(span)
+
+
+def _materialise(model: nn.Module, device: torch.device) -> None:
+    """`to_empty`, which on its own would leave garbage in the buffers and untie tied weights."""
+    buffers = dict(model.named_buffers())
+    # Swapping keeps each parameter's identity, and with it the ties.
+    swapped = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.to_empty(device=device)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(swapped)
+    for name, buffer in model.named_buffers():
+        buffer.copy_(buffers[name])

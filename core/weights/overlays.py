@@ -1,0 +1,101 @@
+"""Tuned weights that lie on top of a base model: a checkpoint's, an adapter's or a tuner's."""
+
+import warnings
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from tunebook.core.errors import InputError, some
+from tunebook.core.model.lora import ADAPTER, is_lora
+from tunebook.core.model.parameters import plain_name
+from tunebook.core.model.shards import assign
+from tunebook.core.weights.source import CHECKPOINT_FILE, PEFT_FILES, TUNED_FILES
+from tunebook.core.weights.tensor_files import TensorFiles
+
+WEIGHTS_PREFIX = "model/"
+PEFT_PREFIX = "base_model.model."
+
+
+def peft_name(name: str) -> str:
+    """A parameter's name in adapter_model.safetensors."""
+    return PEFT_PREFIX + (name.replace(f".{ADAPTER}.", ".") if is_lora(name) else name)
+
+
+def _name_from_peft(key: str) -> str:
+    name = key.removeprefix(PEFT_PREFIX)
+    return name.removesuffix("weight") + f"{ADAPTER}.weight" if is_lora(name) else name
+
+
+def stored_name(name: str) -> str:
+    """The name under which overlays match: a base weight's is the same with and without adapters around it."""
+    return name if is_lora(name) else plain_name(name)
+
+
+class CheckpointReader(dcp.FileSystemReader):
+    """Reads any part of a distributed checkpoint, in one process, whatever ranks wrote it."""
+
+    @cache  # noqa: B019
+    def _metadata(self) -> Metadata:
+        return super().read_metadata()
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self._metadata()
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        entries = self.read_metadata().state_dict_metadata.items()
+        return {key: tuple(entry.size) for key, entry in entries if isinstance(entry, TensorStorageMetadata)}
+
+    def fill(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Of a sharded tensor, reads only this rank's part."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load(dict(tensors), storage_reader=self, no_dist=True)
+
+
+class Overlay:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._checkpoint = CheckpointReader(folder) if (folder / CHECKPOINT_FILE).is_file() else None
+        if self._checkpoint:
+            shapes = {key: shape for key, shape in self._checkpoint.shapes().items() if key.startswith(WEIGHTS_PREFIX)}
+            self._keys = {key.removeprefix(WEIGHTS_PREFIX): key for key in shapes}
+        else:
+            is_peft = (folder / PEFT_FILES[0]).is_file()
+            self._files = TensorFiles([folder / (PEFT_FILES if is_peft else TUNED_FILES)[1]])
+            shapes = {key: info.shape for key, info in self._files.tensors.items()}
+            self._keys = {stored_name(_name_from_peft(key) if is_peft else key): key for key in shapes}
+        self.shapes = {name: shapes[key] for name, key in self._keys.items()}
+
+    def read(self, name: str) -> torch.Tensor:
+        if not self._checkpoint:
+            return self._files.read(self._keys[name])
+        value = torch.empty(self.shapes[name], dtype=torch.float32)
+        self._checkpoint.fill({self._keys[name]: value})
+        return value
+
+    def check_fits(self, model: nn.Module) -> None:
+        tensors = stored_tensors(model)
+        if misfits := [
+            name for name, shape in self.shapes.items() if name not in tensors or tensors[name].shape != shape
+        ]:
+            raise InputError(f"{self.folder} does not fit this model: see {some(misfits)}")
+
+    def load_into(self, model: nn.Module) -> None:
+        self.check_fits(model)
+        tensors = stored_tensors(model)
+        if self._checkpoint:
+            self._checkpoint.fill({key: tensors[name].detach() for name, key in self._keys.items()})
+        else:
+            for name in self._keys:
+                assign(tensors[name], self.read(name))
+
+
+def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and stored buffers, adapters included, by stored name."""
+    return {stored_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}

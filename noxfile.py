@@ -1,0 +1,37 @@
+"""Checks, run in the environment that started nox: a copy of torch per session would cost 6 GB each."""
+
+import sys
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+RECIPES = sorted(script.parent.name for script in ROOT.glob("recipes/*/run.sh"))
+
+nox.options.default_venv_backend = "none"
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff, on all code."""
+    session.run(sys.executable, "-m", "ruff", "check", ".")
+    session.run(sys.executable, "-m", "ruff", "format", "--check", ".")
+
+
+@nox.session
+def typecheck(session: nox.Session) -> None:
+    """mypy, on the source."""
+    session.run(sys.executable, "-m", "mypy")
+
+
+def add_test_session(name: str) -> None:
+    def run_tests(session: nox.Session) -> None:
+        session.run(sys.executable, "-m", "pytest", f"tests/{name}", *session.posargs)
+
+    run_tests.__doc__ = f"The tests in tests/{name}."
+    nox.session(name=name)(run_tests)
+
+
+for folder in ["core", *RECIPES]:
+    if (ROOT / "tests" / folder).is_dir():
+        add_test_session(folder)

@@ -1,0 +1,1 @@
+"""Self-contained recipes, one folder each."""

@@ -1,0 +1,1 @@
+"""Supervised fine-tuning of GLM-4.5V on conversations."""

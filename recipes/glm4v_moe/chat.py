@@ -1,0 +1,113 @@
+"""From a conversation to tokens, through the checkpoint's own template, and which of them are supervised."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from tunebook.core.data.conversations import Conversation, Message
+from tunebook.core.errors import BadRow, InputError
+from tunebook.core.language.tokens import TextEncoder
+
+ASSISTANT, USER, OBSERVATION, END_OF_TEXT = "<|assistant|>", "<|user|>", "<|observation|>", "<|endoftext|>"
+# A turn has no closing token: the model stops by writing the next turn's role.
+STOP_TOKENS = (USER, OBSERVATION, END_OF_TEXT)
+MEDIA_TOKENS = (
+    *("<|begin_of_image|>", "<|image|>", "<|end_of_image|>"),
+    *("<|begin_of_video|>", "<|video|>", "<|end_of_video|>"),
+)
+CONTROL_TOKENS = ("[gMASK]", "<sop>", "<eop>", "<|system|>", ASSISTANT, *STOP_TOKENS, *MEDIA_TOKENS)
+
+THINKING_PROMPT = "\n"
+NO_THINKING_PROMPT = "\n<think></think>\n"
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    answers: list[range]  # the supervised positions: each answer with its stop token
+    prompt_length: int
+    dropped_reasoning: bool
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    reasoning, _, answer = text.rpartition("</think>")
+    return reasoning.strip().removeprefix("<think>").strip(), answer.strip()
+
+
+def check_turns(conversation: Conversation, *, needs_answer: bool) -> None:
+    roles = [message["role"] for message in conversation.messages]
+    if needs_answer and not conversation.has_answer:
+        raise BadRow("its last turn has no answer" if "assistant" in roles else "it has no answer")
+    for message, following in zip(conversation.messages, [*roles[1:], "user"], strict=True):
+        if message["role"] != "assistant":
+            continue
+        if not split_reasoning(message["content"])[1] and not message.get("tool_calls"):
+            raise BadRow("it has no answer in one of its assistant turns")
+        if following not in ("user", "tool"):
+            raise BadRow(f"an answer is followed by a turn of the {following}, so the model could not stop there")
+        reasoning = split_reasoning(message["content"])[0]
+        if "<think>" in reasoning or "</think>" in reasoning:
+            raise BadRow("an answer may have one <think> block, at its start; the template would drop the rest")
+
+
+class Chat:
+    def __init__(self, processor: Any, *, thinking: bool) -> None:
+        self._processor, self._thinking = processor, thinking
+        self.encoder = TextEncoder(processor.tokenizer, CONTROL_TOKENS)
+        if not processor.chat_template:
+            raise InputError("the processor has no chat template; see --processor-path")
+        if any(len(self.encoder.encode(token)) != 1 for token in (ASSISTANT, *STOP_TOKENS)):
+            raise InputError("the tokenizer lacks GLM's role tokens; see --processor-path")
+        self._assistant = self.encoder.encode(ASSISTANT)[0]
+        self.stop_tokens = {self.encoder.encode(token)[0] for token in STOP_TOKENS}
+
+    def render(self, conversation: Conversation) -> str:
+        """With a stop token after the last answer, or with the prompt for an answer if it has none."""
+        messages = conversation.messages if self._thinking else [*map(_without_reasoning, conversation.messages)]
+        try:
+            text: str = self._processor.apply_chat_template(
+                self.encoder.shield(messages),
+                tools=self.encoder.shield(conversation.tools),
+                add_generation_prompt=not conversation.has_answer,
+                enable_thinking=self._thinking,
+                tokenize=False,
+            )
+        except jinja2.TemplateError as error:
+            raise BadRow(f"the chat template refuses it: {error}") from None
+        if conversation.has_answer:
+            text += OBSERVATION if messages[-1].get("tool_calls") else USER
+        return text
+
+    def tokenise(self, conversation: Conversation, text: str) -> Tokens:
+        """`text` is the rendering, with its media expanded.
+
+        Answers are found by their role tokens. Rendering prefixes would not do: the template removes the reasoning
+        of earlier turns, so a conversation's prefix does not render to a prefix of the whole.
+        """
+        ids = self.encoder.encode(text)
+        openings = [position + 1 for position, token in enumerate(ids) if token == self._assistant]
+        turns = [message for message in conversation.messages if message["role"] == "assistant"]
+        if len(openings) != len(turns) + (not conversation.has_answer):
+            raise BadRow(f"the chat template wrote {len(openings)} assistant turns for its {len(turns)} answers")
+
+        empty_thought = self.encoder.encode(NO_THINKING_PROMPT)
+        answers, dropped_reasoning = [], False
+        for opening, turn in zip(openings, turns, strict=False):
+            has_reasoning = bool(turn.get("reasoning_content", "").strip() or split_reasoning(turn["content"])[0])
+            dropped = has_reasoning and ids[opening : opening + len(empty_thought)] == empty_thought
+            # An empty thought in place of real reasoning is no target: it would teach the model not to think.
+            given = empty_thought if dropped or not self._thinking else self.encoder.encode(THINKING_PROMPT)
+            if ids[opening : opening + len(given)] != given:
+                raise BadRow("the chat template does not open its answers as GLM-4.5V's does")
+            stop = next(position for position in range(opening, len(ids)) if ids[position] in self.stop_tokens)
+            answers.append(range(opening + len(given), stop + 1))
+            dropped_reasoning |= dropped
+        return Tokens(ids, answers, answers[-1].start if conversation.has_answer else len(ids), dropped_reasoning)
+
+
+def _without_reasoning(message: Message) -> Message:
+    if message["role"] != "assistant":
+        return message
+    kept = {key: value for key, value in message.items() if key != "reasoning_content"}
+    return kept | {"content": split_reasoning(message["content"])[1]}

@@ -1,0 +1,15 @@
+# GLM-4.5V with the whole text decoder trained. Add --data-path and --save.
+load: zai-org/GLM-4.5V
+freeze_vision_encoder: true
+freeze_projector: true
+recompute: true
+epochs: 1
+global_batch_size: 128
+micro_batch_size: 1
+eval_batch_size: 2
+seq_length: 4096
+min_pixels: 1024
+max_pixels: 262144
+lr: 1e-5
+lr_schedule: cosine
+warmup_ratio: 0.1

@@ -1,0 +1,16 @@
+# GLM-4.5V with LoRA on attention, MLPs and routed experts. Add --data-path and --save.
+load: zai-org/GLM-4.5V
+freeze_vision_encoder: true
+freeze_projector: true
+lora_rank: 8
+recompute: true
+epochs: 1
+global_batch_size: 32
+micro_batch_size: 1
+eval_batch_size: 2
+seq_length: 4096
+min_pixels: 1024
+max_pixels: 262144
+lr: 1e-4
+lr_schedule: cosine
+warmup_ratio: 0.1

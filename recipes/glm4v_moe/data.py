@@ -1,0 +1,149 @@
+"""Conversations as training samples."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoProcessor
+
+from tunebook.core.data.check import check_data, media_digest
+from tunebook.core.data.conversations import Conversation, parse_conversation
+from tunebook.core.data.records import Records
+from tunebook.core.data.rows import Row, Rows, open_rows
+from tunebook.core.data.video import require_video_support
+from tunebook.core.errors import BadRow, InputError
+from tunebook.core.files import digest
+from tunebook.core.language.samples import STAND_IN, TextSample
+from tunebook.core.language.tokens import show_supervised
+from tunebook.core.weights.source import Source, processor_folder, resolve_source
+
+from .chat import Chat, Tokens, check_turns
+from .config import Config
+from .media import MediaEncoder, Patches
+from .model import load_config
+from .tiny import write_tiny
+
+TOWER = frozenset({"tower"})
+PLACEHOLDERS = re.compile(r"<\|image\|>|<\|video\|>")
+CHARACTERS_PER_TOKEN = 4
+
+
+def load_processor(config: Config, source: Source) -> Any:
+    model_config, folder = load_config(source), processor_folder(config, source)
+    try:
+        processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder} has no usable processor ({str(error).splitlines()[0]})") from None
+    if getattr(processor, "image_token_id", None) != model_config.image_token_id:
+        raise InputError(f"the processor in {folder} does not belong to this model: their image tokens differ")
+    return processor
+
+
+class Conversations:
+    """Only training samples are cut to --seq-length. With `needs_answer` off, rows may end in a question."""
+
+    def __init__(
+        self, rows: Rows, processor: Any, config: Config, *, training: bool, needs_answer: bool = True
+    ) -> None:
+        self.chat = Chat(processor, thinking=config.thinking)
+        self._media = MediaEncoder(processor, config)
+        self._processor, self._config, self._training = processor, config, training
+        folder = config.data_dir or rows.path.parent
+
+        def parse(row: Row) -> Conversation:
+            conversation = parse_conversation(row, folder)
+            check_turns(conversation, needs_answer=needs_answer)
+            if any(kind == "video" for kind, _ in conversation.media):
+                require_video_support()
+            return conversation
+
+        self.records = Records(rows, parse, config.on_bad_row)
+        self.fingerprint, self.problems = self.records.fingerprint, self.records.problems
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def cost(self, index: int) -> int:
+        conversation = self.records[index]
+        text = len(str(conversation.messages)) // CHARACTERS_PER_TOKEN
+        return text + sum(self._media.estimate_tokens(*item) for item in conversation.media)
+
+    def load(self, index: int, epoch: int) -> TextSample:
+        with self.records.naming_row(index):
+            conversation = self.records[index]
+            patches = [self._media.encode(*item) for item in conversation.media]
+            text = self.chat.render(conversation)
+            if len(PLACEHOLDERS.findall(text)) != len(patches):
+                raise BadRow("the chat template does not place all of its images and videos")
+            expansions = iter(patches)
+            tokens = self.chat.tokenise(conversation, PLACEHOLDERS.sub(lambda _: next(expansions).text, text))
+            return self._sample(index, tokens, patches)
+
+    def _sample(self, index: int, tokens: Tokens, patches: list[Patches]) -> TextSample:
+        length, notes = len(tokens.ids), []
+        if self._training and length > self._config.seq_length:
+            length = self._cut_length(tokens)
+            notes.append(f"was cut to --seq-length {self._config.seq_length}")
+        if tokens.dropped_reasoning:
+            notes.append(
+                "lost reasoning: " + ("only the last turn keeps it" if self._config.thinking else "--no-thinking")
+            )
+        ids = tokens.ids[:length]
+        supervised = torch.zeros(length, dtype=torch.bool)
+        for answer in tokens.answers:
+            supervised[answer.start : answer.stop] = True
+
+        media, grids = {}, torch.empty(0, 3)
+        image_runs = [token == self._processor.image_token_id for token in ids]
+        if images := sum(now and not before for before, now in zip([False, *image_runs], image_runs, strict=False)):
+            grids = torch.cat([item.grids for item in patches])[:images]
+            pixel_values = torch.cat([item.pixel_values for item in patches])[: int(grids.prod(dim=1).sum())]
+            media = {"pixel_values": pixel_values, "image_grid_thw": grids}
+        targets = int(supervised.sum())
+        return TextSample(
+            index=index,
+            tokens=length,
+            cut_tokens=len(tokens.ids) - length,
+            count=targets if self._config.loss_type == "token" or not self._training else min(1, targets),
+            branches=TOWER if media else frozenset(),
+            notes=tuple(notes),
+            input_ids=torch.tensor(ids),
+            supervised=supervised,
+            positions=self._media.positions(ids, grids),
+            prompt_length=tokens.prompt_length,
+            media=media,
+        )
+
+    def _cut_length(self, tokens: Tokens) -> int:
+        """Ends at the last supervised token that fits. Answers hold no images, so none is split."""
+        limit = self._config.seq_length
+        ends = [min(answer.stop, limit) for answer in tokens.answers if answer.start < limit]
+        if not ends:
+            raise BadRow(
+                f"its first answer starts at token {tokens.answers[0].start + 1}, beyond --seq-length {limit}. "
+                "Raise that, or lower --max-pixels"
+            )
+        return ends[-1]
+
+    def stand_in(self, branches: frozenset[str]) -> TextSample:
+        patches = [self._media.smallest()] if branches else []
+        ids = self.chat.encoder.encode("." + "".join(item.text for item in patches))
+        return self._sample(STAND_IN, Tokens(ids, [], len(ids), dropped_reasoning=False), patches)
+
+    def show(self, sample: TextSample) -> str:
+        return show_supervised(self.chat.encoder, sample, self._processor.image_token)
+
+    def identify(self, index: int) -> tuple[str, str]:
+        conversation = self.records[index]
+        asked = [message for message in conversation.messages if message["role"] != "assistant"]
+        return self.records.id(index), digest(asked, [media_digest(media) for _, media in conversation.media])
+
+
+def open_conversations(path: Path, processor: Any, config: Config, *, training: bool) -> Conversations:
+    return Conversations(open_rows(path), processor, config, training=training)
+
+
+def run_check(config: Config) -> None:
+    processor = load_processor(config, resolve_source(config, write_tiny, weights=False))
+    check_data(config, lambda config, path, training: open_conversations(path, processor, config, training=training))

@@ -1,0 +1,82 @@
+"""Scores a model by its loss and its generated answers, and the `eval` and `predict` verbs."""
+
+from pathlib import Path
+
+import torch
+
+from tunebook.core.data.batches import evaluation_batches, gather_by_index
+from tunebook.core.data.rows import Rows, open_rows
+from tunebook.core.errors import InputError
+from tunebook.core.hardware import ranks
+from tunebook.core.language.generate import generate
+from tunebook.core.language.loss import next_token_loss
+from tunebook.core.language.samples import with_stand_in
+from tunebook.core.training.evaluation import Evaluation, evaluating, make_output_folder
+from tunebook.core.weights.source import resolve_source
+
+from .chat import split_reasoning
+from .config import Config
+from .data import Conversations, load_processor
+from .model import Loaded, load_model
+from .tiny import write_tiny
+
+
+def evaluate(loaded: Loaded, dataset: Conversations, config: Config, *, scored: bool = True) -> Evaluation:
+    """The loss covers every answer; generation writes the last one. Every rank must call this."""
+    model, chat = loaded.model, dataset.chat
+    rows, loss, targets = {}, 0.0, 0
+    with evaluating(model, loaded.dtype):
+        for micro_batch in evaluation_batches(dataset, config):
+            samples = with_stand_in(micro_batch, dataset.stand_in)
+            if scored:
+                loss += next_token_loss(model, samples, loaded.dtype).item()
+                targets += sum(sample.count for sample in samples)
+            outputs = generate(
+                model, samples, loaded.dtype, stop_tokens=chat.stop_tokens, max_new_tokens=config.max_new_tokens
+            )
+            for sample, output in zip(micro_batch.samples, outputs, strict=False):
+                reasoning, answer = split_reasoning(chat.encoder.decode(output.tokens))
+                reference = sample.input_ids[sample.prompt_length : -1].tolist()
+                rows[sample.index] = {
+                    "id": dataset.records.id(sample.index),
+                    "prediction": answer,
+                    "reference": split_reasoning(chat.encoder.decode(reference))[1] if reference else None,
+                    "reasoning": reasoning,
+                    "reached_cap": not output.stopped,
+                }
+
+    predictions = gather_by_index(rows)
+    if not scored:
+        return Evaluation({}, predictions)
+    total_loss, total_targets = ranks.sum_over_ranks(torch.tensor([loss, targets], dtype=torch.float64)).tolist()
+    scores = {
+        "loss": total_loss / total_targets,
+        "exact_match": 100 * sum(row["prediction"] == row["reference"] for row in predictions) / len(predictions),
+        "cap_rate": 100 * sum(row["reached_cap"] for row in predictions) / len(predictions),
+        "samples": len(predictions),
+    }
+    return Evaluation(scores, predictions)
+
+
+def run_eval(config: Config) -> None:
+    _answer(config, open_rows(config.path("eval_data_path")), scored=True)
+
+
+def run_predict(config: Config) -> None:
+    if (config.question is None) == (config.data_path is None):
+        raise InputError("predict takes either --data-path, or --question with any --images")
+    if config.question is None:
+        _answer(config, open_rows(config.path("data_path")), scored=False)
+        return
+    markers = "" if "<image>" in config.question else "<image>" * len(config.images)
+    row = {"query": markers + config.question, "images": [str(path.absolute()) for path in config.images]}
+    _answer(config, Rows.from_values(Path("--question"), [(1, row)], fingerprint=""), scored=False)
+
+
+def _answer(config: Config, rows: Rows, *, scored: bool) -> None:
+    source = resolve_source(config, write_tiny)
+    dataset = Conversations(rows, load_processor(config, source), config, training=False, needs_answer=scored)
+    folder = make_output_folder(config.path("save"))
+    evaluation = evaluate(load_model(config, source, training=False), dataset, config, scored=scored)
+    evaluation.write(folder)
+    evaluation.announce(folder)

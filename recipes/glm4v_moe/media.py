@@ -1,0 +1,94 @@
+"""Pictures and videos as the tower's patches, and the positions of their tokens."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from PIL import Image
+
+from tunebook.core.data.images import Media, image_size, load_image
+from tunebook.core.data.video import read_video
+from tunebook.core.errors import BadRow
+
+from .config import Config
+
+
+@dataclass(frozen=True)
+class Patches:
+    """A video's pairs of frames pass through the tower as images do, so both take this form."""
+
+    pixel_values: torch.Tensor  # [patches, 3 * 2 * 14 * 14]
+    grids: torch.Tensor  # [images, 3]: 1, then the height and width in patches
+    text: str  # what replaces the template's placeholder
+
+
+class MediaEncoder:
+    def __init__(self, processor: Any, config: Config) -> None:
+        self._processor, self._config = processor, config
+        self._merge = processor.image_processor.merge_size
+        self._image_limits = self._limits(processor.image_processor, processor.image_processor.temporal_patch_size)
+
+    def _limits(self, preprocessor: Any, frames: int) -> dict[str, int]:
+        """The processor bounds frames x height x width, and counts an image as two frames."""
+        least, most = self._config.min_pixels, self._config.max_pixels
+        shortest = least * frames if least else preprocessor.size["shortest_edge"]
+        longest = most * frames if most else max(shortest, preprocessor.size["longest_edge"])
+        return {"shortest_edge": min(shortest, longest), "longest_edge": longest}
+
+    def encode(self, kind: str, media: Media) -> Patches:
+        try:
+            return self.image(load_image(media)) if kind == "image" else self._video(media)
+        except ValueError as error:
+            raise BadRow(f"the processor refuses its {kind}: {error}") from None
+
+    def image(self, image: Image.Image, limits: dict[str, int] | None = None) -> Patches:
+        inputs = self._processor.image_processor(images=[image], size=limits or self._image_limits, return_tensors="pt")
+        return Patches(inputs["pixel_values"], inputs["image_grid_thw"], self._processor.replace_image_token(inputs, 0))
+
+    def smallest(self) -> Patches:
+        """One token of black."""
+        return self.image(Image.new("RGB", (1, 1)), {"shortest_edge": 1, "longest_edge": 1})
+
+    def _video(self, media: Media) -> Patches:
+        preprocessor = self._processor.video_processor
+        video = read_video(
+            media, self._config.video_fps, self._config.video_max_frames, preprocessor.temporal_patch_size
+        )
+        inputs = preprocessor(
+            videos=[video.frames],
+            video_metadata=[
+                {"total_num_frames": video.total_frames, "fps": video.fps, "frames_indices": video.indices}
+            ],
+            size=self._limits(preprocessor, len(video.frames)),
+            do_sample_frames=False,
+            return_metadata=True,
+            return_tensors="pt",
+        )
+        pairs, height, width = inputs["video_grid_thw"][0].tolist()
+        grids = torch.tensor([[1, height, width]] * pairs)
+        return Patches(inputs["pixel_values_videos"], grids, self._processor.replace_video_token(inputs, 0))
+
+    def estimate_tokens(self, kind: str, media: Media) -> int:
+        """From an image's header; a video counts as the frame cap allows."""
+        preprocessor = self._processor.image_processor
+        token_area = (preprocessor.patch_size * self._merge) ** 2
+        most = self._image_limits["longest_edge"] // preprocessor.temporal_patch_size // token_area
+        if kind == "video":
+            return int(most * self._config.video_max_frames // 2)
+        width, height = image_size(media)
+        return int(min(most, width * height // token_area))
+
+    def positions(self, ids: list[int], grids: torch.Tensor) -> torch.Tensor:
+        """Multimodal rotary positions [3, T]: time, row and column. Text has the same position on all three."""
+        parts, start, remaining = [], 0, iter(grids.tolist())
+        for is_image, run in groupby(ids, key=lambda token: token == self._processor.image_token_id):
+            if is_image:
+                _, height, width = next(remaining)
+                extent = (1, height // self._merge, width // self._merge)
+                offsets = torch.cartesian_prod(*map(torch.arange, extent)).T
+            else:
+                offsets = torch.arange(len(list(run))).expand(3, -1)
+            parts.append(start + offsets)
+            start += int(offsets.max()) + 1
+        return torch.cat(parts, dim=1)

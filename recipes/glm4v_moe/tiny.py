@@ -1,0 +1,77 @@
+"""`--load tiny`: the real architecture, small and random, saved in the published layout."""
+
+from pathlib import Path
+
+from transformers import (
+    Glm4vImageProcessor,
+    Glm4vMoeConfig,
+    Glm4vMoeForConditionalGeneration,
+    Glm4vProcessor,
+    Glm4vVideoProcessor,
+    PreTrainedTokenizerFast,
+)
+
+from tunebook.core.language.tokens import byte_tokenizer
+from tunebook.core.model.tiny import draw_tiny_weights
+
+from .chat import CONTROL_TOKENS, END_OF_TEXT, STOP_TOKENS
+
+MARKUP_TOKENS = (
+    *(
+        f"<{slash}{name}>"
+        for name in ("think", "tool_call", "tool_response", "arg_key", "arg_value")
+        for slash in ("", "/")
+    ),
+    *("<|begin_of_box|>", "<|end_of_box|>", "/nothink"),
+)
+
+
+def tiny_processor() -> Glm4vProcessor:
+    backend = byte_tokenizer(CONTROL_TOKENS, MARKUP_TOKENS)
+    return Glm4vProcessor(
+        # The limits count two frames to an image: at most 16 tokens for an image, and 64 for a video.
+        image_processor=Glm4vImageProcessor(size={"shortest_edge": 2 * 28 * 28, "longest_edge": 2 * 112 * 112}),
+        video_processor=Glm4vVideoProcessor(size={"shortest_edge": 2 * 28 * 28, "longest_edge": 8 * 112 * 112}),
+        tokenizer=PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT, pad_token=END_OF_TEXT),
+        chat_template=(Path(__file__).parent / "tiny_template.jinja").read_text(encoding="utf-8"),
+    )
+
+
+def tiny_config(processor: Glm4vProcessor) -> Glm4vMoeConfig:
+    token_id = processor.tokenizer.convert_tokens_to_ids
+    return Glm4vMoeConfig(
+        text_config={
+            "vocab_size": len(processor.tokenizer),
+            "hidden_size": 64,
+            "intermediate_size": 128,
+            "num_hidden_layers": 3,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 32,
+            "n_routed_experts": 8,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 3, 3]},
+            "pad_token_id": token_id(END_OF_TEXT),
+            "eos_token_id": token_id(list(STOP_TOKENS)),
+        },
+        vision_config={
+            "depth": 2,
+            "hidden_size": 64,
+            "num_heads": 4,
+            "out_hidden_size": 64,
+            "intermediate_size": 128,
+            "image_size": 56,
+        },
+        **{f"{kind}_token_id": token_id(f"<|{kind}|>") for kind in ("image", "video")},
+        **{f"{kind}_start_token_id": token_id(f"<|begin_of_{kind}|>") for kind in ("image", "video")},
+        **{f"{kind}_end_token_id": token_id(f"<|end_of_{kind}|>") for kind in ("image", "video")},
+    )
+
+
+def write_tiny(folder: Path) -> None:
+    processor = tiny_processor()
+    model = Glm4vMoeForConditionalGeneration(tiny_config(processor))
+    draw_tiny_weights(model)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)

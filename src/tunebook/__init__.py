@@ -1,0 +1,1 @@
+"""Fine-tuning recipes on a thin shared core."""

@@ -1,0 +1,5 @@
+import sys
+
+from tunebook.core.cli.command import main
+
+sys.exit(main())
