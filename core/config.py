@@ -1,6 +1,7 @@
 """The settings that every recipe has. A recipe adds its own in a subclass."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -47,6 +48,8 @@ class RunConfig:
     """Take the tokenizer or processor from here instead of --load."""
     trust_remote_code: bool = False
     """Accepted for other trainers' command lines. A checkpoint's code is never run."""
+    cache_dir: Path | None = None
+    """Where downloads and computed features are kept (default: ~/.cache/tunebook)."""
     on_bad_row: Literal["stop", "skip"] = "stop"
     """Whether an unusable row ends the job, or is listed and left out."""
 
@@ -129,6 +132,10 @@ class RunConfig:
     @property
     def has_data(self) -> bool:
         return self.data_path is not None
+
+    @property
+    def cache_folder(self) -> Path:
+        return self.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tunebook"
 
     @property
     def max_shard_bytes(self) -> int:

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -109,3 +110,13 @@ def launch(layout: Launch, recipe_folder: Path, argv: Sequence[str]) -> int:
     except SignalException as error:
         return 128 + error.sigval
     return 0
+
+
+def wait_passing_signals(child: subprocess.Popen[bytes]) -> int:
+    """Waits for a job in another process, which gets any SIGTERM. Returns its status as a shell would."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
+    try:
+        status = child.wait()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return status if status >= 0 else 128 - status

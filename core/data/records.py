@@ -61,10 +61,10 @@ class Records(Generic[T]):
     def __getitem__(self, index: int) -> T:
         return self._parse(self._rows[self._kept[index]])
 
-    def id(self, index: int) -> str:
-        """The row's own `id`, else its line or row number."""
-        own = self._rows[self._kept[index]].get("id")
-        return str(self._rows.number(self._kept[index]) if own is None else own)
+    def id(self, index: int, fallback: str | None = None) -> str:
+        """The row's own `id`, else the fallback, else its line or row number."""
+        own = self._rows[self._kept[index]].get("id", fallback)
+        return str(self._rows.number(self._kept[index]) if own in (None, "") else own)
 
     @contextmanager
     def naming_row(self, index: int) -> Iterator[None]:

@@ -7,13 +7,15 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from tunebook.core.console import log
 from tunebook.core.data import formats
+from tunebook.core.data.images import files_under, is_image
 from tunebook.core.data.text_files import encoding_of, open_text
-from tunebook.core.errors import BadRow, InputError
+from tunebook.core.errors import BadRow, InputError, some
 from tunebook.core.files import digest, file_digest
 
 Row = dict[str, Any]
@@ -129,3 +131,33 @@ def as_text(value: Any, what: str) -> str:
     except UnicodeEncodeError as error:
         raise BadRow(f"{what} has half a surrogate pair at character {error.start}") from None
     return value
+
+
+def image_rows(
+    paths: Sequence[Path],
+    root: Path | None = None,
+    describe: Callable[[Path], Row] = lambda image: {},
+    companions: Collection[str] = (),
+) -> Rows:
+    """A row for each of these pictures and for each picture under these folders, with what `describe` adds.
+
+    Other files get a warning, unless their suffix is among the `companions`.
+    """
+    if absent := [str(path) for path in paths if not path.exists()]:
+        raise InputError(f"{some(absent)}: no such file or folder")
+    root = root or paths[0]
+    files = [file for path in paths for file in (files_under(path) if path.is_dir() else [path])]
+    images = [file for file in files if is_image(file) or file in paths]
+    if others := [
+        str(file) for file in files if not (is_image(file) or file in paths or file.suffix.lower() in companions)
+    ]:
+        log.warning("%d file(s) are not pictures and are left out: %s", len(others), some(others))
+    if not images:
+        raise InputError(f"there are no pictures in {root}")
+    values = [(number, {"image": str(image), **describe(image)}) for number, image in enumerate(images, start=1)]
+    # The same wherever the folder lies, so that a run resumes after a move.
+    content = [
+        (image.name, image.stat().st_size, {**row, "image": None})
+        for image, (_, row) in zip(images, values, strict=True)
+    ]
+    return Rows.from_values(root, values, digest(content), "picture")

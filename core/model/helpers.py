@@ -101,4 +101,5 @@ def enable_recompute(model: PreTrainedModel) -> None:
     # The reentrant kind silently gives no gradient to a block whose inputs are all frozen.
     model.activation_checkpointing_enable({"use_reentrant": False})
     # transformers also makes the inputs require gradients, which sends a backward pass through frozen towers.
-    model.disable_input_require_grads()
+    if hasattr(model, "_require_grads_hooks"):
+        model.disable_input_require_grads()

@@ -11,7 +11,7 @@ TRACED_STEPS = 3
 
 
 def start_profiler(folder: Path, device: torch.device, steps_left: int) -> Any:
-    """Traces three steps after two of warm-up, or what a shorter run allows. Call `step()` after each, then `stop()`."""
+    """Traces three steps after two of warm-up, or what a short run allows. Call `step()` after each, then `stop()`."""
     profiler: Any = torch.profiler
     activities = [profiler.ProfilerActivity.CPU]
     if device.type == "cuda":

@@ -61,10 +61,21 @@ class Run:
         held_out = self._config.eval_data_path or folder / evaluation
         return dataclasses.replace(self._config, data_path=folder / training, eval_data_path=held_out)
 
-    def describe(self, config: RunConfig, source: Source, batches: Batches[Any]) -> None:
-        """Settles what this run is, before any weights load. An earlier run in the folder must be the same one."""
+    def describe(
+        self,
+        config: RunConfig,
+        source: Source,
+        batches: Batches[Any],
+        *,
+        evaluates: bool,
+        identity: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Settles what this run is, before any weights load. An earlier run in the folder must be the same one.
+
+        `identity` adds to what may not change on resuming: the data, the base model, the seed and the global batch.
+        """
         self._config, self._source, self._total_steps = config, source, batches.total_steps
-        if config.export_best and not config.eval_data_path:
+        if config.export_best and not evaluates:
             raise InputError("--export-best needs --eval-data-path")
         self.args = {
             "format_version": FORMAT_VERSION,
@@ -76,6 +87,7 @@ class Run:
                 "training data": batches.dataset.fingerprint,
                 "base model": ranks.on_main(source.fingerprint),
                 **{flag(name): getattr(config, name) for name in ("seed", "global_batch_size", "shuffle")},
+                **(identity or {}),
             },
         }
         ranks.on_main(self._compare_with_earlier_run)
@@ -148,7 +160,7 @@ class Run:
 
     def log_step(self, batch: Batch[Any], metrics: Mapping[str, Any]) -> None:
         seconds = perf_counter() - self._clock
-        speed = {"samples_per_s": batch.samples / seconds, "tokens_per_s": batch.tokens / seconds}
+        speed = {"seconds": seconds, "samples_per_s": batch.samples / seconds, "tokens_per_s": batch.tokens / seconds}
         memory = {"peak_memory_gib": peak_memory_gib(self._step.device)}
         self._metrics.training({"step": batch.step, **metrics, **speed, **memory})
         if self._profiler:

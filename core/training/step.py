@@ -30,15 +30,25 @@ MOST_SKIPS_IN_A_ROW = 25
 
 
 def build_optimizer(
-    model: nn.Module, config: RunConfig, *, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8
+    model: nn.Module,
+    config: RunConfig,
+    *,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    rate_factor: Callable[[str], float] = lambda name: 1.0,
 ) -> torch.optim.AdamW:
-    """AdamW over the trainable weights, with no decay on norms, biases and other vectors."""
-    weights = list(trainable_parameters(model).values())
-    if not weights:
+    """AdamW over the trainable weights, with no decay on norms, biases and other vectors.
+
+    `rate_factor` scales the learning rate of a parameter, given its name.
+    """
+    members = defaultdict(list)
+    for name, weight in trainable_parameters(model).items():
+        members[config.weight_decay if weight.ndim > 1 else 0.0, rate_factor(name)].append(weight)
+    if not members:
         raise InputError("every parameter is frozen, so there is nothing to train")
     groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": config.weight_decay},
-        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+        {"params": weights, "weight_decay": decay, "rate_factor": factor}
+        for (decay, factor), weights in members.items()
     ]
     return torch.optim.AdamW(groups, lr=config.lr, betas=betas, eps=eps, fused=True)
 
@@ -124,7 +134,7 @@ class TrainStep:
         if factor != 1:
             torch._foreach_mul_([local_part(gradient) for gradient in gradients], factor)
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group.get("rate_factor", 1.0)
         self.optimizer.step()
 
         counters.skipped_in_a_row = 0

@@ -1,6 +1,7 @@
 """Where a model's tensors lie on disk. The names and the splitting are transformers' own."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -78,10 +79,14 @@ def _reverted_layout(model: nn.Module, conversions: list[Any]) -> Layout:
     empties = {name: torch.empty(tensor.shape, device="meta") for name, tensor in base_tensors(model).items()}
     # A tensor that is only renamed comes back as the same object.
     renamed = {tensor: name for name, tensor in revert_weight_conversion(stand_in, empties).items()}
-    return {
+    layout = {
         name: [Piece(renamed[empty], tuple(empty.shape))] if empty in renamed else _split(stand_in, name, empty.shape)
         for name, empty in empties.items()
     }
+    # Tensors that would be joined on disk keep their own names, which transformers loads as well.
+    uses = Counter(piece.name for pieces in layout.values() for piece in pieces)
+    native = native_layout(model)
+    return {name: pieces if uses[pieces[0].name] == 1 else native[name] for name, pieces in layout.items()}
 
 
 def _split(stand_in: _StandIn, name: str, shape: torch.Size) -> list[Piece]:

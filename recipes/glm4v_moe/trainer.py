@@ -34,7 +34,7 @@ def train(config: Config) -> None:
         if config.eval_data_path:
             held_out = open_conversations(config.eval_data_path, processor, config, training=False)
         batches = Batches(dataset, config)
-        run.describe(config, source, batches)
+        run.describe(config, source, batches, evaluates=held_out is not None)
 
         loaded = load_model(config, source, training=True)
         model, text_config = loaded.model, loaded.model.config.text_config

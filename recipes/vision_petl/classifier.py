@@ -1,0 +1,37 @@
+"""A tuned classifier for use from Python."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from tunebook.core.data.images import load_image, upright_rgb
+from tunebook.core.training.evaluation import evaluating
+from tunebook.core.weights.source import find_source
+
+from .config import Config
+from .data import Preprocessor
+from .evaluate import top_classes
+from .model import load_model, tuned_setup
+
+
+class Classifier:
+    """Loads a run, its export or a merged export. `model` is transformers' classifier with the tuners attached."""
+
+    def __init__(self, path: str | Path, device: str | None = None) -> None:
+        config, source = Config(device=device), find_source(str(path))
+        self._loaded = load_model(config, source, *tuned_setup(source))
+        self._preprocess = Preprocessor(config, source)
+        self.model, self.classes = self._loaded.model.eval(), self._loaded.classes
+
+    def logits(self, images: Sequence[str | Path | Image.Image]) -> torch.Tensor:
+        """[images, classes], in one batch."""
+        pictures = [upright_rgb(item) if isinstance(item, Image.Image) else load_image(Path(item)) for item in images]
+        with evaluating(self.model, self._loaded.dtype) as device:
+            return self.model(torch.stack([*map(self._preprocess, pictures)]).to(device)).logits.float().cpu()
+
+    def predict(self, images: Sequence[str | Path | Image.Image], top_k: int = 5) -> list[list[dict[str, Any]]]:
+        """For each image its likeliest classes, as `{"class": name, "probability": p}`."""
+        return [top_classes(logits, self.classes, top_k) for logits in self.logits(images)]

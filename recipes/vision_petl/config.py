@@ -1,0 +1,80 @@
+"""This recipe's settings, on top of the common ones."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from tunebook.core.config import RunConfig
+from tunebook.core.errors import InputError
+
+DEFAULT_EPOCHS = 10
+
+
+@dataclass(frozen=True)
+class Parts:
+    backbone: tuple[str, ...] = ()
+    """Parts of parameter names in the backbone and its tuners; the empty string matches all."""
+    head: tuple[str, ...] = ()
+    """Parts of parameter names in the classifier."""
+
+
+@dataclass(frozen=True)
+class FreezeConfig:
+    freeze_part: Parts = field(default_factory=Parts)
+    train_part: Parts = field(default_factory=Parts)
+
+
+@dataclass(frozen=True)
+class Config(RunConfig):
+    USUAL_CHECKPOINTS = ("facebook/dinov2-small", "google/vit-base-patch16-224-in21k")
+    SCORES: ClassVar = {"top1": "max", "top5": "max", "mean_class_top1": "max", "loss": "min"}
+
+    method: tuple[str, ...] = ()
+    """linear, full, bitfit, adapter, adaptformer, lora (the default), prefix, prompt, prompt-shallow, ssf, side or
+    utuning. Several combine, each with an optional size: `lora:4 adapter:8`. `compare` runs each on its own."""
+    size: tuple[int, ...] = ()
+    """The rank, width or length: one for all blocks, or one per block, where 0 leaves that block alone."""
+    freeze_cfg: FreezeConfig = field(default_factory=FreezeConfig)
+    """Freezing by backbone and head, on top of the method's own choice. Training wins over freezing."""
+
+    lr: float | None = None  # type: ignore[assignment]
+    """The peak learning rate (default: the method's own; the lowest, if there are several)."""
+    head_lr: float | None = None
+    """The classifier's peak learning rate (default: --lr for `linear`, else 0.001)."""
+    epochs: int | None = None
+    """Passes over the data, when --train-iters is not given (default: 10)."""
+    global_batch_size: int = 32
+    """Samples per optimizer step, over all ranks."""
+    eval_batch_size: int = 32
+    """Samples per rank at a time in evaluation and prediction."""
+    weight_decay: float = 1e-4
+    """AdamW's decay. Norms and biases get none."""
+    attn_impl: Literal["eager", "sdpa"] = "sdpa"
+    """The attention kernel."""
+    augment: bool = True
+    """Crop and mirror training pictures at random."""
+    eval_each_epoch: bool = True
+    """Evaluate after every epoch, not only the last."""
+    eval_first: bool = False
+    """Evaluate before the first step. A new classifier scores at chance."""
+
+    val_ratio: float = 0.2
+    """The share of each class to hold out, when the data brings no evaluation split; 0 holds out nothing."""
+    samples_per_class: int | None = None
+    """Train on at most this many pictures of each class, chosen by the seed."""
+    cache_gib: float = 20.0
+    """The size limit for cached features of a frozen backbone; 0 turns the cache off."""
+
+    images: tuple[Path, ...] = ()
+    """For `predict`: pictures or folders of them, instead of --data-path."""
+    top_k: int = 5
+    """How many classes each prediction lists."""
+    merge: bool = False
+    """For `export`: fold the tuned weights into a plain transformers classifier."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(1, "samples_per_class", "top_k")
+        self.require_at_least(0, "head_lr", "cache_gib")
+        if not 0 <= self.val_ratio < 1:
+            raise InputError(f"--val-ratio must be from 0 to below 1, not {self.val_ratio}")

@@ -1,0 +1,93 @@
+"""Scores a classifier, and the `eval` and `predict` verbs."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunebook.core.data.batches import evaluation_batches, gather_by_index
+from tunebook.core.data.rows import image_rows
+from tunebook.core.errors import InputError
+from tunebook.core.training.evaluation import Evaluation, evaluating, make_output_folder
+from tunebook.core.weights.source import resolve_source
+
+from .config import Config
+from .data import NO_LABEL, Pictures, Preprocessor, open_held_out
+from .listing import open_pictures, parse_pictures
+from .model import Loaded, Logits, load_model, tuned_setup
+from .probe import collate
+from .tiny import write_tiny
+
+
+def top_classes(logits: torch.Tensor, classes: list[str], count: int) -> list[dict[str, Any]]:
+    """The likeliest classes of one picture. Ties go to the earlier class."""
+    probabilities, order = logits.softmax(dim=0), logits.argsort(descending=True, stable=True)[:count].tolist()
+    return [{"class": classes[number], "probability": probabilities[number].item()} for number in order]
+
+
+def evaluate(loaded: Loaded, dataset: Pictures, config: Config, *, scored: bool = True) -> Evaluation:
+    """Every rank must call this."""
+    rows = {}
+    with evaluating(loaded.model, loaded.dtype):
+        for micro_batch in evaluation_batches(dataset, config):
+            all_logits = Logits(loaded.model)(collate(loaded, dataset, micro_batch)[0]).cpu()
+            for sample, logits in zip(micro_batch.samples, all_logits, strict=False):
+                top = top_classes(logits, loaded.classes, config.top_k)
+                row = {"id": dataset.id(sample.index), "prediction": top[0]["class"]}
+                rows[sample.index] = row | {"reference": dataset.picture(sample.index).label, "top": top}
+                if scored and sample.label != NO_LABEL:
+                    order = logits.argsort(descending=True, stable=True).tolist()
+                    loss = -logits.log_softmax(dim=0)[sample.label].item()
+                    rows[sample.index] |= {"reference_rank": order.index(sample.label) + 1, "loss": loss}
+    predictions = gather_by_index(rows)
+    return score(predictions, loaded.classes) if scored else Evaluation({}, predictions)
+
+
+def score(predictions: list[dict[str, Any]], classes: list[str]) -> Evaluation:
+    numbers = {name: number for number, name in enumerate(classes)}
+    confusion = [[0] * len(classes) for _ in classes]  # a row per true class
+    for row in predictions:
+        confusion[numbers[row["reference"]]][numbers[row["prediction"]]] += 1
+    per_class = {
+        name: {"top1": 100 * counts[numbers[name]] / sum(counts), "samples": sum(counts)}
+        for name, counts in zip(classes, confusion, strict=True)
+        if sum(counts)
+    }
+    total = len(predictions)
+    scores = {
+        "top1": 100 * sum(row["reference_rank"] == 1 for row in predictions) / total,
+        "top5": 100 * sum(row["reference_rank"] <= 5 for row in predictions) / total,
+        "mean_class_top1": sum(entry["top1"] for entry in per_class.values()) / len(per_class),
+        "loss": sum(row["loss"] for row in predictions) / total,
+        "samples": total,
+    }
+    files = {"per_class.json": per_class, "confusion.json": {"classes": classes, "matrix": confusion}}
+    return Evaluation(scores, predictions, files)
+
+
+def run_eval(config: Config) -> None:
+    _classify(config, scored=True)
+
+
+def run_predict(config: Config) -> None:
+    if bool(config.images) == bool(config.data_path):
+        raise InputError("predict takes either --images or --data-path")
+    _classify(config, scored=False)
+
+
+def _classify(config: Config, *, scored: bool) -> None:
+    source = resolve_source(config, write_tiny)
+    classes, choice = tuned_setup(source)
+    preprocess = Preprocessor(config, source)
+    if scored:
+        dataset = open_held_out(config.path("eval_data_path"), classes, preprocess, config)
+    else:
+        if config.images:
+            records = parse_pictures(image_rows(config.images), Path(), config, labelled=False)
+        else:
+            records = open_pictures(config.path("data_path"), config, labelled=False)
+        dataset = Pictures(records, range(len(records)), classes, preprocess)
+    folder = make_output_folder(config.path("save"))
+    evaluation = evaluate(load_model(config, source, classes, choice), dataset, config, scored=scored)
+    evaluation.write(folder)
+    evaluation.announce(folder)

@@ -1,0 +1,83 @@
+"""A backbone with its tuners and head, new or as a run left it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from tunebook.core.errors import InputError, some
+from tunebook.core.hardware.device import resolve_device
+from tunebook.core.hardware.dtype import resolve_dtype
+from tunebook.core.model.helpers import enable_recompute
+from tunebook.core.model.init import initialise_parameters
+from tunebook.core.seeds import seeded
+from tunebook.core.weights.load import read_config
+from tunebook.core.weights.overlays import Overlay, stored_name
+from tunebook.core.weights.source import BASE_KEY, Source
+
+from .backbone import BLOCKS, HEAD, Backbone, load_backbone, own_classes
+from .config import Config
+from .methods import Choice, attach
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: PreTrainedModel
+    dtype: torch.dtype
+    classes: list[str]
+    choice: Choice
+    tuning: dict[str, Any]  # what tuning.json holds
+    changed: set[str]  # the tensors that the backbone's folder cannot supply
+
+
+class Logits(nn.Module):
+    """Takes pictures [B, 3, H, W], or cached features [B, F] that only the head still has to see."""
+
+    def __init__(self, module: PreTrainedModel) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return (self.module.classifier(inputs) if inputs.ndim == 2 else self.module(inputs).logits).float()
+
+
+def tuned_setup(source: Source) -> tuple[list[str], Choice]:
+    """The classes and methods of a source that is a classifier already."""
+    if source.tuning and "methods" not in source.tuning:
+        raise InputError(f"{source.name} is not an export of this recipe")
+    if source.tuning:
+        return source.tuning["classes"], source.tuning["methods"]
+    if classes := own_classes(source.folder):
+        return classes, {}
+    raise InputError(f"{source.name} is a bare backbone with no classes. Train on it first, and --load that run")
+
+
+def load_model(config: Config, source: Source, classes: list[str], choice: Choice) -> Loaded:
+    """Weights stay in fp32, frozen ones too: these models are small, and autocast does the rest."""
+    device = resolve_device(config.device)
+    described = read_config(source.folder, *BLOCKS)
+    stored_dtype = getattr(torch, str(described.get("dtype") or described.get("torch_dtype")), None)
+    dtype = resolve_dtype(config.dtype, device, stored_dtype)
+
+    model, missing = load_backbone(source.folder, classes, config.attn_impl)
+    from_backbone = {name for name in model.state_dict() if not name.startswith(HEAD)}
+    with seeded(config.seed, "tuners"):
+        attach(Backbone(model), choice)
+    added = {stored_name(name) for name in model.state_dict()} - from_backbone
+
+    overlaid: set[str] = set()
+    for overlay in map(Overlay, source.overlays):
+        overlay.load_into(model)
+        overlaid |= overlay.shapes.keys()
+    if source.overlays and (absent := sorted(added - overlaid)):
+        raise InputError(f"{source.name} lacks {some(absent)}")
+    lacking = [name for name in model.state_dict() if stored_name(name) in set(missing) - overlaid]
+    initialised = initialise_parameters(model, config.init_strategy, lacking, seed=config.seed)
+
+    if config.recompute:
+        enable_recompute(model)
+    base = source.tuning[BASE_KEY] if source.tuning else source.name
+    tuning = {BASE_KEY: base, "methods": choice, "classes": classes}
+    return Loaded(model.to(device), dtype, classes, choice, tuning, added | overlaid | {*map(stored_name, initialised)})
