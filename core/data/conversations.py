@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tunebook.core.data.formats import lower_keys
 from tunebook.core.data.images import Media, find_media
 from tunebook.core.data.rows import Row, as_text, text_field
 from tunebook.core.errors import BadRow
@@ -87,7 +88,7 @@ def _turns(row: Row) -> Iterator[Message]:
         turns = _from_json(row[key], key)
         if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
             raise BadRow(f"{key} must be a list of turns, each with a role and content")
-        yield from ({name.lower(): value for name, value in turn.items() if value is not None} for turn in turns)
+        yield from map(lower_keys, turns)
         return
     question = text_field(row, "query", "instruction")
     if question is None:

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,15 @@ LINES_SEARCHED_FOR_HEADER = 20
 NumberedRows = Iterator[tuple[int, Any]]
 
 
+@lru_cache(maxsize=1024)
 def column_name(name: str) -> str:
     """`Image Path` and `image-path` both become `image_path`."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def lower_keys(fields: dict[str, Any]) -> dict[str, Any]:
+    """Keys as column names, and without the fields that are null."""
+    return {column_name(key): value for key, value in fields.items() if value is not None}
 
 
 def json_values(path: Path) -> NumberedRows:

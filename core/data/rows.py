@@ -79,7 +79,7 @@ class Rows:
             raise value
         if not isinstance(value, dict):
             raise BadRow(f"expected a JSON object, not {json.dumps(value)[:40]}")
-        return {formats.column_name(key): item for key, item in value.items() if item is not None}
+        return formats.lower_keys(value)
 
 
 def open_rows(path: Path, csv_columns: Collection[str] = ()) -> Rows:

@@ -1,0 +1,93 @@
+"""This recipe's settings, on top of the common ones."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from tunebook.core.config import RunConfig
+from tunebook.core.errors import InputError
+
+SPECIAL_TOKENS = 4  # <s> question </s></s> passage </s>
+LEAST_PASSAGE_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Config(RunConfig):
+    USUAL_CHECKPOINTS = ("studio-ousia/luke-base", "studio-ousia/luke-large", "FacebookAI/roberta-base")
+    INHERITED = (
+        *("seq_length", "doc_stride", "max_question_length", "max_answer_length"),
+        *("entities", "max_entities", "squad_version", "no_answer_threshold"),
+    )
+    SCORES: ClassVar = {"f1": "max", "exact_match": "max"}
+    MICRO_BATCH_CAP = 8
+
+    lr: float = 3e-5
+    """The peak learning rate."""
+    lr_schedule: Literal["cosine", "linear", "constant"] = "linear"
+    """How the learning rate falls after the warm-up."""
+    global_batch_size: int = 16
+    """Windows per optimizer step, over all ranks."""
+    weight_decay: float = 0.01
+    """AdamW's decay. Norms and biases get none."""
+    adam_beta2: float = 0.999
+    """AdamW's second beta."""
+    adam_eps: float = 1e-8
+    """AdamW's epsilon."""
+    bias_correction: bool = True
+    """Correct the bias of AdamW's moments. The published runs did not."""
+    dropout: float | None = None
+    """Overrides the model's hidden and attention dropout."""
+    train_questions: int | None = None
+    """Train on this many questions, chosen by the seed, instead of all."""
+
+    seq_length: int = 512
+    """Tokens in a window: the question and a stretch of the passage."""
+    doc_stride: int = 128
+    """How many tokens a window advances, up to half of what it holds of the passage."""
+    max_question_length: int = 64
+    """Longer questions are cut to this many tokens, and counted in the log."""
+    negative: bool = True
+    """Also train on the windows of an answerable question that do not hold its answer."""
+
+    entities: bool = True
+    """Give the model the entities that question and passage mention."""
+    mention_candidates: Path | None = None
+    """A JSON file of {article title: {mention: entity title}} (default: match the vocabulary's own titles)."""
+    entity_vocab: Path | None = None
+    """For a RoBERTa warm start: the entities of a new table, which trains."""
+    max_entities: int = 128
+    """The most entities in a window."""
+    freeze_entity_table: bool = True
+    """Keep a pretrained entity table as it is."""
+
+    max_answer_length: int = 30
+    """The most tokens in a predicted answer."""
+    n_best: int = 20
+    """How many spans nbest.json lists for a question."""
+    squad_version: Literal["auto", "1.1", "2.0"] = "auto"
+    """With 2.0 the model may give no answer (auto: if the data has unanswerable questions)."""
+    no_answer_threshold: float = 0.0
+    """With 2.0, give no answer when that outscores the best span by more than this."""
+
+    predictions: Path | None = None
+    """For `eval`: score this file of {question id: answer} instead of a model."""
+    question: str | None = None
+    """For `predict`: one question about --context, instead of --data-path."""
+    context: str | None = None
+    """For `predict`: the passage."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(1, "doc_stride", "max_question_length", "max_answer_length", "n_best")
+        self.require_at_least(1, "max_entities", "train_questions")
+        self.require_at_least(0, "adam_eps")
+        for name, value in (("--dropout", self.dropout or 0), ("--adam-beta2", self.adam_beta2)):
+            if not 0 <= value < 1:
+                raise InputError(f"{name} must be from 0 to below 1, not {value}")
+        if self.seq_length < self.max_question_length + SPECIAL_TOKENS + LEAST_PASSAGE_TOKENS:
+            raise InputError(
+                f"--seq-length {self.seq_length} leaves no room for the passage "
+                f"beside --max-question-length {self.max_question_length}"
+            )
+        if not self.entities and (self.mention_candidates or self.entity_vocab):
+            raise InputError("--no-entities contradicts --mention-candidates and --entity-vocab")

@@ -1,0 +1,171 @@
+"""Windows as samples, and several of them as one padded model input."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from tunebook.core.console import log
+from tunebook.core.data.batches import Sample
+from tunebook.core.data.check import SUPERVISED_MARKS, check_data
+from tunebook.core.data.records import Records
+from tunebook.core.errors import InputError
+from tunebook.core.files import digest
+from tunebook.core.seeds import seeded
+from tunebook.core.weights.source import resolve_source
+
+from .config import SPECIAL_TOKENS, Config
+from .features import load_features
+from .model import NO_TARGET
+from .pretrained import Pretrained, describe_pretrained
+from .squad import Question, open_questions
+from .tiny import write_tiny
+
+WINDOWS_SAMPLED_FOR_LOG = 2000
+
+
+@dataclass(kw_only=True)
+class Window(Sample):
+    question: int
+    input_ids: np.ndarray  # [T]
+    passage_at: int  # where the passage begins in `input_ids`
+    offsets: np.ndarray  # [passage tokens, 2], characters in the context
+    entities: np.ndarray  # [E, 3]: first position, end position, id
+    answer: tuple[int, int]  # first and last position; both 0 if this window has no answer
+
+
+class Windows:
+    def __init__(self, records: Records[Question], pretrained: Pretrained, config: Config, *, training: bool) -> None:
+        self.records, self.problems = records, records.problems
+        self.uses_entities = config.entities and pretrained.has_entities
+        self._pretrained, self._config = pretrained, config
+        self._features = features = load_features(records, pretrained, config)
+        self.has_unanswerable = any(records[index].answers == [] for index in range(len(records)))
+
+        windows = features.windows
+        if training and config.train_questions:
+            with seeded(config.seed, "questions"):
+                chosen = torch.randperm(len(records))[: config.train_questions].numpy()
+            windows = windows[np.isin(windows[:, 0], chosen)]
+        if training and not config.negative:
+            first, last = features.questions[windows[:, 0], 2:].T
+            windows = windows[(first < 0) | ((windows[:, 1] <= first) & (last < windows[:, 2]))]
+        if not len(windows) and len(records):
+            raise InputError(f"no window of {records.path} holds an answer")
+        self._windows = windows
+        self.fingerprint = digest(records.fingerprint, hashlib.sha256(windows.tobytes()).hexdigest())
+        self._log_summary()
+
+    def _log_summary(self) -> None:
+        path, questions = self.records.path, len(np.unique(self._windows[:, 0]))
+        log.info("%s: %d windows for %d of its %d questions", path, len(self), questions, len(self.records))
+        if self.uses_entities and len(self):
+            indices = range(0, len(self), max(1, len(self) // WINDOWS_SAMPLED_FOR_LOG))
+            counts = [len(self.load(index, 0).entities) for index in indices]
+            log.info(
+                "%s: %.1f entities per window; %.0f%% have none",
+                path,
+                np.mean(counts),
+                100 * counts.count(0) / len(counts),
+            )
+            if not len(self._features.mentions):
+                log.warning("%s: no entities were found, so LUKE reads it as RoBERTa would", path)
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def cost(self, index: int) -> int:
+        question, start, end = self._windows[index]
+        first_token, end_token = self._features.texts[self._features.questions[question, 0], :2]
+        return int(min(end_token - first_token, self._config.max_question_length) + end - start + SPECIAL_TOKENS)
+
+    def load(self, index: int, epoch: int) -> Window:
+        config, tokenizer = self._config, self._pretrained.tokenizer
+        question, start, end = self._windows[index].tolist()
+        asked_text, passage_text, first, last = self._features.questions[question].tolist()
+        asked, asked_mentions = self._features.text(asked_text)
+        passage, passage_mentions = self._features.text(passage_text)
+
+        notes = []
+        cut_tokens = max(0, len(asked) - config.max_question_length)
+        if cut_tokens:
+            notes.append(f"had its question cut to --max-question-length {config.max_question_length}")
+        asked = asked[: config.max_question_length]
+        opening, separator = [tokenizer.cls_token_id], [tokenizer.sep_token_id]
+        input_ids = np.concatenate([opening, asked[:, 0], separator * 2, passage[start:end, 0], separator])
+        passage_at = len(asked) + 3
+        shift = passage_at - start
+
+        inside = (start <= passage_mentions[:, 0]) & (passage_mentions[:, 1] <= end)
+        entities = np.concatenate(
+            [
+                asked_mentions[asked_mentions[:, 1] <= len(asked)] + np.array([1, 1, 0]),
+                passage_mentions[inside] + np.array([shift, shift, 0]),
+            ]
+        )
+        if len(entities) > config.max_entities:
+            notes.append(f"had its entities cut to --max-entities {config.max_entities}")
+        if (entities[:, 1] - entities[:, 0] > self._pretrained.max_mention_length).any():
+            notes.append(f"had a mention cut to the model's {self._pretrained.max_mention_length} tokens")
+        return Window(
+            index=index,
+            tokens=len(input_ids),
+            cut_tokens=cut_tokens,
+            notes=tuple(notes),
+            question=question,
+            input_ids=input_ids,
+            passage_at=passage_at,
+            offsets=passage[start:end, 1:],
+            entities=entities[: config.max_entities],
+            answer=(first + shift, last + shift) if start <= first and last < end else (0, 0),
+        )
+
+    def collate(self, windows: Sequence[Window], device: torch.device) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+        """The model's inputs and the targets [2, B]. A rank without samples gets one window that has no target."""
+        targets = torch.tensor([window.answer for window in windows] or [(NO_TARGET, NO_TARGET)]).T
+        windows = windows or [self.load(0, 0)]
+        rows = [torch.from_numpy(window.input_ids).long() for window in windows]
+        inputs = {
+            "input_ids": pad_sequence(rows, batch_first=True, padding_value=self._pretrained.tokenizer.pad_token_id),
+            "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], batch_first=True),
+        }
+        if self.uses_entities:
+            # A window without entities gets one that is masked.
+            entities = torch.zeros(
+                len(windows), max(1, *(len(window.entities) for window in windows)), 3, dtype=torch.long
+            )
+            for row, window in zip(entities, windows, strict=True):
+                row[: len(window.entities)] = torch.from_numpy(window.entities)
+            first, end, ids = entities.unbind(dim=2)
+            positions = first[..., None] + torch.arange(self._pretrained.max_mention_length)
+            inputs["entity_ids"] = ids
+            inputs["entity_attention_mask"] = (end > first).long()
+            inputs["entity_position_ids"] = positions.masked_fill(positions >= end[..., None], -1)
+        return {name: value.to(device, non_blocking=True) for name, value in inputs.items()}, targets.to(device)
+
+    def show(self, sample: Window) -> str:
+        question, (first, last) = self.records[sample.question], sample.answer
+        start, end = sample.offsets[0, 0], sample.offsets[-1, 1]
+        if not first:
+            return f"{question.text}\n{''.join(SUPERVISED_MARKS)} {question.context[start:end]}"
+        left, right = sample.offsets[first - sample.passage_at, 0], sample.offsets[last - sample.passage_at, 1]
+        answer = question.context[left:right].join(SUPERVISED_MARKS)
+        return f"{question.text}\n{question.context[start:left]}{answer}{question.context[right:end]}"
+
+    def identify(self, index: int) -> tuple[str, str]:
+        number = int(self._windows[index, 0])
+        return self.records.id(number), digest(self.records[number].text, self.records[number].context)
+
+
+def open_windows(path: Path, pretrained: Pretrained, config: Config, *, training: bool) -> Windows:
+    records = open_questions(path, "offsets" if training else "texts", config.on_bad_row)
+    return Windows(records, pretrained, config, training=training)
+
+
+def run_check(config: Config) -> None:
+    pretrained = describe_pretrained(config, resolve_source(config, write_tiny, weights=False))
+    check_data(config, lambda config, path, training: open_windows(path, pretrained, config, training=training))

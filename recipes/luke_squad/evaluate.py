@@ -1,0 +1,132 @@
+"""Answers questions and scores the answers, and the `eval` and `predict` verbs."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+
+import torch
+
+from tunebook.core.console import log
+from tunebook.core.data.batches import evaluation_batches, gather_by_index
+from tunebook.core.data.records import Records
+from tunebook.core.data.rows import Rows, as_text
+from tunebook.core.data.text_files import read_text
+from tunebook.core.errors import BadRow, InputError, RunError, some
+from tunebook.core.files import digest
+from tunebook.core.training.evaluation import Evaluation, evaluating, make_output_folder
+from tunebook.core.weights.source import find_run_folder, read_settings, resolve_source
+
+from .config import Config
+from .data import Windows
+from .decode import WindowResult, best_spans, decode_window
+from .model import Loaded, load_model, span_logits
+from .pretrained import describe_pretrained
+from .scoring import Gold, best_threshold, has_unanswerable, score_answer, score_predictions
+from .squad import Question, open_questions, parse_questions
+from .tiny import write_tiny
+
+
+def evaluate(loaded: Loaded, dataset: Windows, config: Config, *, scored: bool = True) -> Evaluation:
+    """Every rank must call this."""
+    results = {}
+    with evaluating(loaded.model, loaded.dtype) as device:
+        for micro_batch in evaluation_batches(dataset, config):
+            logits = span_logits(loaded.model, dataset.collate(micro_batch.samples, device)[0]).cpu()
+            for row, window in enumerate(micro_batch.samples):
+                results[window.index] = decode_window(window, logits[:, row], config.max_answer_length, config.n_best)
+    return answer_questions(gather_by_index(results), dataset, config, scored=scored)
+
+
+def answer_questions(results: Sequence[WindowResult], dataset: Windows, config: Config, *, scored: bool) -> Evaluation:
+    may_abstain = config.squad_version == "2.0" or (config.squad_version == "auto" and dataset.has_unanswerable)
+    rows, n_best, null_odds = [], {}, {}
+    for number, group in groupby(results, key=lambda result: result.question):
+        windows, question, name = list(group), dataset.records[number], dataset.records.id(number)
+        spans = best_spans(windows, config.n_best)
+        if not spans:
+            raise RunError(f"the model's scores for question {name} are not finite")
+        probabilities = torch.tensor([span.score for span in spans]).softmax(dim=0).tolist()
+        n_best[name] = [
+            {"text": question.context[span.start : span.end], **asdict(span), "probability": probability}
+            for span, probability in zip(spans, probabilities, strict=True)
+        ]
+        # One window that is sure of an answer is enough, so the lowest null score counts.
+        null_odds[name] = min(window.null_score for window in windows) - spans[0].score
+        abstains = may_abstain and null_odds[name] > config.no_answer_threshold
+        found = {"text": "", "start": None, "end": None} if abstains else n_best[name][0]
+        rows.append(
+            {"id": name, "prediction": found["text"], "reference": question.answers}
+            | {"start": found["start"], "end": found["end"], "question": question.text}
+        )
+
+    answers = {row["id"]: row["prediction"] for row in rows}
+    files = {"predictions.json": answers, "nbest.json": n_best} | ({"null_odds.json": null_odds} if may_abstain else {})
+    if not scored:
+        return Evaluation({}, rows, files)
+    gold = gold_answers(dataset.records)
+    scores, version_2 = score_predictions(gold, answers), has_unanswerable(gold)
+    for row in rows:
+        row["f1"] = 100 * score_answer(row["prediction"], row["reference"], version_2=version_2)[1]
+    if may_abstain:
+        scores |= best_threshold(gold, {name: spans[0]["text"] for name, spans in n_best.items()}, null_odds)
+    return Evaluation(scores, rows, files)
+
+
+def gold_answers(records: Records[Question]) -> Gold:
+    return {records.id(index): records[index].answers or [] for index in range(len(records))}
+
+
+def score_file(path: Path, records: Records[Question]) -> Evaluation:
+    try:
+        answers = {name: as_text(answer, name) for name, answer in json.loads(read_text(path)).items()}
+    except (ValueError, AttributeError, BadRow) as error:
+        raise InputError(f"{path} should hold {{question id: answer}} ({error})") from None
+    gold = gold_answers(records)
+    missing = [name for name in gold if name not in answers]
+    if len(missing) == len(gold):
+        raise InputError(f"{path} answers none of the questions in {records.path}: their ids differ")
+    if missing:
+        log.warning("%d question(s) have no prediction and score 0: %s", len(missing), some(missing))
+    rows = [{"id": name, "prediction": answers.get(name), "reference": gold[name]} for name in gold]
+    return Evaluation(score_predictions(gold, answers) | {"missing": len(missing)}, rows)
+
+
+def run_eval(config: Config) -> None:
+    if config.predictions and config.load:
+        raise InputError("eval scores either --predictions or the model in --load, not both")
+    records = open_questions(config.path("eval_data_path"), "texts", config.on_bad_row)
+    if config.predictions:
+        evaluation = score_file(config.predictions, records)
+        evaluation.write(make_output_folder(config.path("save")))
+        evaluation.announce(config.path("save"), shown=0)
+    else:
+        _answer(config, records, scored=True)
+
+
+def run_predict(config: Config) -> None:
+    if config.data_path and not (config.question or config.context):
+        records = open_questions(config.data_path, "nothing", config.on_bad_row)
+    elif config.question and config.context and not config.data_path:
+        row = {"question": config.question, "context": config.context}
+        records = parse_questions(Rows.from_values(Path("--question"), [(1, row)], digest(row)), "nothing", "stop")
+    else:
+        raise InputError("predict takes either --data-path, or --question and --context")
+    _answer(config, records, scored=False)
+
+
+def _answer(config: Config, records: Records[Question], *, scored: bool) -> None:
+    source = resolve_source(config, write_tiny)
+    run = find_run_folder(source.name)
+    trained_with = read_settings(run).get("mention_candidates") if run else None
+    if trained_with and config.entities and not config.mention_candidates:
+        log.warning(
+            "this model was trained with --mention-candidates %s; without them, titles are matched", trained_with
+        )
+    pretrained = describe_pretrained(config, source)
+    dataset = Windows(records, pretrained, config, training=False)
+    folder = make_output_folder(config.path("save"))
+    evaluation = evaluate(load_model(config, source, pretrained, training=False), dataset, config, scored=scored)
+    evaluation.write(folder)
+    evaluation.announce(folder)

@@ -1,0 +1,28 @@
+"""Writes the model in transformers' format, whatever it was loaded from."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tunebook.core.console import log
+from tunebook.core.weights.export import save_model
+from tunebook.core.weights.export_verb import plan_export
+
+from .config import Config
+from .model import Loaded, load_model
+from .pretrained import Pretrained, describe_pretrained
+
+
+def export(loaded: Loaded, pretrained: Pretrained, folder: Path, config: Config, args: dict[str, Any]) -> None:
+    loaded.model.config.dtype = "float32"
+    tokenizer = pretrained.luke_tokenizer()
+    save_model(loaded.model, folder, processor=tokenizer, args=args, max_shard_bytes=config.max_shard_bytes)
+
+
+def run_export(config: Config) -> None:
+    source, folder, args = plan_export(config, "export")
+    pretrained = describe_pretrained(config, source)
+    export(
+        load_model(replace(config, device="cpu"), source, pretrained, training=False), pretrained, folder, config, args
+    )
+    log.info("exported to %s", folder)

@@ -1,0 +1,146 @@
+"""Tokens, entities and windows for a whole file, built once and cached.
+
+Each passage is tokenised once, however many questions and windows it has, and everything lies in flat arrays.
+"""
+
+import json
+from array import array
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from tunebook.core.console import log, track
+from tunebook.core.data.records import Records
+from tunebook.core.errors import some
+from tunebook.core.files import digest, read_json, write_json, write_once
+
+from .config import SPECIAL_TOKENS, Config
+from .entities import Linker, read_candidates
+from .pretrained import Pretrained
+from .squad import Mention, Question
+
+VERSION = 1
+WIDTHS = {"tokens": 3, "mentions": 3, "texts": 4, "questions": 4, "windows": 3}
+
+
+@dataclass(frozen=True)
+class Features:
+    tokens: np.ndarray  # id, first character, end character
+    mentions: np.ndarray  # first token, end token (within their text), entity id
+    texts: np.ndarray  # first and end row in `tokens`, first and end row in `mentions`
+    questions: np.ndarray  # its text, its passage's text, the answer's first and last token in the passage, or -1
+    windows: np.ndarray  # question, first and end token in the passage
+
+    def text(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """A text's rows of `tokens` and of `mentions`."""
+        first_token, end_token, first_mention, end_mention = self.texts[number]
+        return self.tokens[first_token:end_token], self.mentions[first_mention:end_mention]
+
+
+def load_features(records: Records[Question], pretrained: Pretrained, config: Config) -> Features:
+    tokenizer = pretrained.plain_tokenizer()
+    uses_entities = config.entities and pretrained.has_entities
+    candidates = read_candidates(config.mention_candidates) if config.mention_candidates else None
+    key = digest(
+        (VERSION, records.fingerprint, json.loads(tokenizer.to_str())),
+        (config.seq_length, config.doc_stride, config.max_question_length),
+        uses_entities and (pretrained.entity_vocabulary, candidates),
+    )
+    folder = config.cache_folder / "windows" / key
+
+    def build(partial: Path) -> None:
+        linker = Linker(pretrained.entity_vocabulary, candidates)
+        builder = _Builder(tokenizer, linker if uses_entities else None, config)
+        for index in track(range(len(records)), f"building windows for {records.path.name}", len(records)):
+            builder.add_question(index, records[index])
+        for name, values in builder.columns.items():
+            np.save(partial / f"{name}.npy", np.frombuffer(values, dtype=np.int32).reshape(-1, WIDTHS[name]))
+        write_json(partial / "warnings.json", builder.warnings())
+
+    if folder.exists():
+        log.info("using the cached windows of %s", records.path)
+    write_once(folder, build)
+    for warning in read_json(folder / "warnings.json"):
+        log.warning("%s: %s", records.path, warning)
+    return Features(**{name: np.load(folder / f"{name}.npy") for name in WIDTHS})
+
+
+def window_spans(passage_tokens: int, room: int, stride: int) -> list[tuple[int, int]]:
+    """Advancing by at most half the room, every answer of up to half the room is whole in some window."""
+    spans = []
+    for start in count(0, max(1, min(stride, room // 2))):
+        spans.append((start, min(start + room, passage_tokens)))
+        if start + room >= passage_tokens:
+            break
+    return spans
+
+
+@dataclass(frozen=True)
+class _Text:
+    number: int
+    starts: list[int]  # of each token, in characters
+    ends: list[int]
+
+    def token_span(self, start: int, end: int) -> tuple[int, int]:
+        """The first and the end token that overlap these characters."""
+        return bisect_right(self.ends, start), bisect_left(self.starts, end)
+
+
+class _Builder:
+    def __init__(self, tokenizer: Tokenizer, linker: Linker | None, config: Config) -> None:
+        self.columns = {name: array("i") for name in WIDTHS}
+        self._tokenizer, self._linker, self._config = tokenizer, linker, config
+        self._last_passage: tuple[object, _Text] | None = None
+        self._counts: Counter[str] = Counter()
+
+    def _rows(self, name: str) -> int:
+        return len(self.columns[name]) // WIDTHS[name]
+
+    def _add_text(self, content: str, article: str, given: list[Mention] | None) -> _Text:
+        encoding = self._tokenizer.encode(content, add_special_tokens=False)
+        first_token, first_mention = self._rows("tokens"), self._rows("mentions")
+        text = _Text(self._rows("texts"), [], [])
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            # A token carries the space before its word. One that is all space ends up empty.
+            text.starts.append(end - len(content[start:end].lstrip()))
+            text.ends.append(end)
+            self.columns["tokens"].extend((token, text.starts[-1], end))
+        for start, end, entity in self._linker.link(content, article, given) if self._linker else ():
+            self.columns["mentions"].extend((*text.token_span(start, end), entity))
+        self.columns["texts"].extend((first_token, self._rows("tokens"), first_mention, self._rows("mentions")))
+        return text
+
+    def add_question(self, index: int, question: Question) -> None:
+        passage_key = (question.context, question.title, question.context_entities)
+        if not self._last_passage or self._last_passage[0] != passage_key:
+            self._last_passage = passage_key, self._add_text(*passage_key)
+        passage = self._last_passage[1]
+        asked = self._add_text(question.text, question.title, question.question_entities)
+
+        first, end = -1, 0
+        if question.answers and question.answer_start is not None:
+            answer = question.answers[0]
+            start = question.answer_start + len(answer) - len(answer.lstrip())
+            first, end = passage.token_span(start, start + len(answer.strip()))
+        self.columns["questions"].extend((asked.number, passage.number, first, end - 1))
+
+        config = self._config
+        room = config.seq_length - SPECIAL_TOKENS - min(len(asked.starts), config.max_question_length)
+        spans = window_spans(len(passage.starts), room, config.doc_stride)
+        for span in spans:
+            self.columns["windows"].extend((index, *span))
+        if first >= 0 and not any(start <= first and end <= stop for start, stop in spans):
+            self._counts["answer(s) fit no window; raise --seq-length"] += 1
+
+    def warnings(self) -> list[str]:
+        lines = [f"{number} {what}" for what, number in self._counts.items()]
+        if self._linker and (titles := sorted(self._linker.unknown_titles)):
+            lines.append(f"{len(titles)} entities are not in the vocabulary and were left out: {some(titles)}")
+        if self._linker and (articles := sorted(self._linker.unknown_articles)):
+            lines.append(f"{len(articles)} article(s) are not in --mention-candidates: {some(articles)}")
+        return lines

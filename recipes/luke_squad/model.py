@@ -1,0 +1,93 @@
+"""`LukeForQuestionAnswering` with its weights, and the scores and loss of a batch of windows."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn import functional
+from transformers import LukeForQuestionAnswering
+
+from tunebook.core.console import log
+from tunebook.core.errors import InputError, some
+from tunebook.core.hardware.device import resolve_device
+from tunebook.core.hardware.dtype import resolve_dtype
+from tunebook.core.model.helpers import enable_recompute
+from tunebook.core.model.init import initialise_parameters
+from tunebook.core.model.parameters import group_of
+from tunebook.core.seeds import seeded
+from tunebook.core.weights.overlays import Overlay
+from tunebook.core.weights.source import Source
+
+from .config import Config
+from .freeze import ENTITY_QUERIES, GROUPS
+from .pretrained import Pretrained, read_weights
+
+NO_TARGET = -100
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: LukeForQuestionAnswering
+    dtype: torch.dtype
+    changed: set[str]  # the tensors that did not come from the base checkpoint
+
+
+def load_model(config: Config, source: Source, pretrained: Pretrained, *, training: bool) -> Loaded:
+    """Weights stay in fp32, frozen ones too, so the entity table is exported bit for bit."""
+    device = resolve_device(config.device)
+    dtype = resolve_dtype(config.dtype, device, pretrained.config.dtype)
+    model_config = deepcopy(pretrained.config)
+    model_config.num_labels = 2
+    if config.dropout is not None:
+        model_config.hidden_dropout_prob = model_config.attention_probs_dropout_prob = config.dropout
+    with seeded(config.seed, "new weights"):
+        model = LukeForQuestionAnswering(model_config)
+
+    lacking = _load_base(model, source)
+    overlaid: set[str] = set()
+    for overlay in map(Overlay, source.overlays):
+        overlay.load_into(model)
+        overlaid |= overlay.shapes.keys()
+    if not training and "qa_outputs.weight" in lacking - overlaid:
+        log.warning("%s has no answer head, so its answers are random until it is trained", source.name)
+    new_groups = ("head", "entity_table", "entity_layers") if pretrained.warm_start else ("head",)
+    missing = [name for name in lacking - overlaid if group_of(name, GROUPS) not in new_groups]
+    initialised = initialise_parameters(model, config.init_strategy, missing, seed=config.seed)
+
+    if config.recompute:
+        enable_recompute(model)
+    return Loaded(model.to(device), dtype, lacking | overlaid | set(initialised))
+
+
+def _load_base(model: nn.Module, source: Source) -> set[str]:
+    """Returns the names that the checkpoint could not supply."""
+    weights, wanted = read_weights(source.folder), model.state_dict()
+    # transformers would leave these random, which wrecks the pretrained attention as soon as there is an entity.
+    copies = {
+        name: word_query
+        for name in wanted.keys() - weights.keys()
+        for query in ENTITY_QUERIES
+        if f".{query}." in name and (word_query := name.replace(query, "query")) in weights
+    }
+    if copies:
+        log.info("the entity-aware queries start as copies of the word queries")
+    weights |= {name: weights[word_query] for name, word_query in copies.items()}
+    weights = {name: value for name, value in weights.items() if name in wanted}
+    if misfits := [name for name, value in weights.items() if value.shape != wanted[name].shape]:
+        raise InputError(f"{source.name}: the shapes of {some(misfits)} differ from what its config asks for")
+    return set(model.load_state_dict(weights, strict=False).missing_keys)
+
+
+def span_logits(model: nn.Module, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    """[2, B, T] for start and end, with padding ruled out. The stock loss lets padding into its softmax."""
+    output = model(**inputs)
+    logits = torch.stack([output.start_logits, output.end_logits]).float()
+    return logits.masked_fill(inputs["attention_mask"] == 0, -torch.inf)
+
+
+def span_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The sum over windows of the mean of the start's and the end's cross-entropy. `targets` is [2, B]."""
+    return (
+        functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=NO_TARGET, reduction="sum") / 2
+    )

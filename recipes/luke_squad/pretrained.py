@@ -1,0 +1,189 @@
+"""The three things that `--load` may name, brought into one form: LUKE from the hub, its archive, and RoBERTa."""
+
+import json
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, LukeConfig, LukeTokenizer
+
+from tunebook.core.console import log
+from tunebook.core.data.text_files import read_text
+from tunebook.core.errors import InputError
+from tunebook.core.files import read_json
+from tunebook.core.weights.load import read_config
+from tunebook.core.weights.source import Source, find_run_folder, local_or_downloaded, processor_folder, read_settings
+from tunebook.core.weights.tensor_files import TensorFiles
+
+from . import archive
+from .config import Config
+from .entities import SPECIAL_ENTITIES, Vocabulary, new_vocabulary, parse_vocabulary
+
+DEFAULT_MENTION_LENGTH = 30
+NEW_TABLE_WIDTH = 256
+TOKEN_IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+ARCHITECTURE_KEYS = (
+    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "hidden_act"),
+    *("hidden_dropout_prob", "attention_probs_dropout_prob", "initializer_range", "layer_norm_eps"),
+    *("max_position_embeddings", "type_vocab_size", "entity_vocab_size", "entity_emb_size"),
+)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    config: LukeConfig
+    tokenizer: Any
+    entity_vocabulary: Vocabulary
+    max_mention_length: int
+    warm_start: bool  # RoBERTa's weights, with nothing for entities
+
+    @property
+    def has_entities(self) -> bool:
+        return not self.entity_vocabulary.keys() <= set(SPECIAL_ENTITIES)
+
+    def plain_tokenizer(self) -> Tokenizer:
+        """Gives exact offsets, adds nothing, and spells out special tokens that occur in the text."""
+        tokenizer = Tokenizer.from_str(
+            json.dumps(self._tokenizer_state() | {"post_processor": None, "added_tokens": []})
+        )
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    def luke_tokenizer(self) -> LukeTokenizer:
+        """What plain transformers expects beside a LUKE model."""
+        model = self._tokenizer_state()["model"]
+        present = [name for name in SPECIAL_ENTITIES if name in self.entity_vocabulary] or [*self.entity_vocabulary][:1]
+        # Older vocabularies lack [MASK2], which the class insists on and question answering never uses.
+        specials = {
+            f"entity_{name.strip('[]').lower()}_token": name if name in present else present[-1]
+            for name in SPECIAL_ENTITIES
+        }
+        return LukeTokenizer(
+            vocab=model["vocab"],
+            merges=[tuple(pair) for pair in model["merges"]],
+            entity_vocab=self.entity_vocabulary,
+            max_mention_length=self.max_mention_length,
+            add_prefix_space=getattr(self.tokenizer, "add_prefix_space", False),
+            **specials,
+        )
+
+    def _tokenizer_state(self) -> dict[str, Any]:
+        return dict(json.loads(self.tokenizer.backend_tokenizer.to_str()))
+
+
+def describe_pretrained(config: Config, source: Source) -> Pretrained:
+    """Everything but the weights."""
+    if archive.is_archive(source.folder):
+        pretrained = _from_archive(config, source)
+    elif read_config(source.folder, "luke", "roberta")["model_type"] == "luke":
+        pretrained = _from_luke(config, source)
+    else:
+        pretrained = _from_roberta(config, source)
+
+    if config.entity_vocab and not pretrained.warm_start:
+        raise InputError(f"--entity-vocab is for a RoBERTa warm start; {source.name} has its own entity table")
+    if config.mention_candidates and not pretrained.has_entities:
+        raise InputError(f"--mention-candidates needs an entity vocabulary, and {source.name} has none")
+    if max(pretrained.entity_vocabulary.values(), default=0) >= pretrained.config.entity_vocab_size:
+        raise InputError(f"{source.name}: its entity vocabulary is larger than its entity table")
+    # Positions start after the padding id.
+    if config.seq_length > (longest := pretrained.config.max_position_embeddings - 2):
+        raise InputError(f"--seq-length {config.seq_length} is more than the {longest} positions of {source.name}")
+    return pretrained
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError):
+        tokenizer = None
+    # From a folder without its files, transformers builds an empty tokenizer.
+    if tokenizer is None or len(tokenizer) < 256 or tokenizer.pad_token_id != TOKEN_IDS["pad_token_id"]:
+        raise InputError(f"{folder} has no RoBERTa tokenizer; name one with --processor-path")
+    return tokenizer
+
+
+def _from_luke(config: Config, source: Source) -> Pretrained:
+    tokenizer = _load_tokenizer(processor_folder(config, source))
+    path = source.folder / "entity_vocab.json"
+    vocabulary = (
+        parse_vocabulary(read_text(path), str(path)) if path.is_file() else getattr(tokenizer, "entity_vocab", {})
+    )
+    mention_length = getattr(tokenizer, "max_mention_length", DEFAULT_MENTION_LENGTH)
+    model_config = LukeConfig.from_dict(read_json(source.folder / "config.json"))
+    return Pretrained(model_config, tokenizer, vocabulary or new_vocabulary({}), mention_length, warm_start=False)
+
+
+def _from_archive(config: Config, source: Source) -> Pretrained:
+    with archive.open_members(source.folder, [archive.METADATA, *archive.VOCABULARIES]) as files:
+        texts = {name: file.read().decode("utf-8-sig") for name, file in files.items()}
+    vocabulary_name = next((name for name in archive.VOCABULARIES if name in texts), None)
+    if archive.METADATA not in texts or not vocabulary_name:
+        raise InputError(f"{source.folder} needs {archive.METADATA} and {' or '.join(archive.VOCABULARIES)}")
+    try:
+        metadata = json.loads(texts[archive.METADATA])
+        settings, base_name = metadata["model_config"], metadata["model_config"]["bert_model_name"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{source.folder}: {archive.METADATA} lacks model_config.bert_model_name ({error!r})"
+        ) from None
+
+    folder = processor_folder(config, source)
+    if folder == source.folder:
+        # The hub has since moved RoBERTa under its publisher's name.
+        moved = base_name in ("roberta-base", "roberta-large")
+        folder = local_or_downloaded(f"FacebookAI/{base_name}" if moved else base_name, weights=False)
+    architecture = {key: settings[key] for key in ARCHITECTURE_KEYS if settings.get(key) is not None}
+    architecture.setdefault("entity_emb_size", architecture.get("hidden_size"))
+    return Pretrained(
+        LukeConfig(**architecture, **TOKEN_IDS),
+        _load_tokenizer(folder),
+        parse_vocabulary(texts[vocabulary_name], vocabulary_name),
+        metadata.get("max_mention_length", DEFAULT_MENTION_LENGTH),
+        warm_start=False,
+    )
+
+
+def _from_roberta(config: Config, source: Source) -> Pretrained:
+    run = find_run_folder(source.name) if source.overlays else None
+    path = config.entity_vocab or (read_settings(run).get("entity_vocab") if run else None)
+    vocabulary = new_vocabulary(parse_vocabulary(read_text(Path(path)), str(path)) if path else {})
+    outcome = (
+        f"a new one for the entities in {path} trains" if path else "going on without entities (see --entity-vocab)"
+    )
+    log.warning("%s is RoBERTa and has no pretrained entity table: %s", source.name, outcome)
+    settings = read_json(source.folder / "config.json")
+    model_config = LukeConfig(
+        **{key: settings[key] for key in ARCHITECTURE_KEYS if key in settings},
+        **TOKEN_IDS,
+        entity_vocab_size=len(vocabulary),
+        entity_emb_size=NEW_TABLE_WIDTH,
+        use_entity_aware_attention=bool(path),
+    )
+    tokenizer = _load_tokenizer(processor_folder(config, source))
+    return Pretrained(model_config, tokenizer, vocabulary, DEFAULT_MENTION_LENGTH, warm_start=True)
+
+
+def read_weights(path: Path) -> dict[str, torch.Tensor]:
+    """Under the names of `LukeForQuestionAnswering`."""
+    if path.is_dir() and (any(path.glob("*.safetensors")) or not (path / archive.WEIGHTS).is_file()):
+        tensors = TensorFiles.of_model(path)
+        weights = {name: tensors.read(name) for name in tensors.tensors}
+    else:
+        with archive.open_members(path, [archive.WEIGHTS]) as files:
+            if archive.WEIGHTS not in files:
+                raise InputError(f"{path} has no {archive.WEIGHTS}")
+            weights = _unpickle_tensors(files[archive.WEIGHTS], path)
+    bare = {name.removeprefix("luke.").removeprefix("roberta."): value for name, value in weights.items()}
+    return {name if name.startswith("qa_outputs.") else f"luke.{name}": value for name, value in bare.items()}
+
+
+def _unpickle_tensors(file: IO[bytes], path: Path) -> dict[str, torch.Tensor]:
+    try:
+        return dict(torch.load(file, map_location="cpu", weights_only=True))
+    except (pickle.UnpicklingError, RuntimeError, EOFError):
+        raise InputError(f"{path}: {archive.WEIGHTS} is damaged, or holds more than weights; it was not run") from None

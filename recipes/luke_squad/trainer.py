@@ -1,0 +1,79 @@
+"""Training, top to bottom. Every rank runs all of it."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from tunebook.core.data.batches import Batches, MicroBatch
+from tunebook.core.model.parallel import replicate
+from tunebook.core.training.run import open_run
+from tunebook.core.training.step import TrainStep, build_optimizer
+from tunebook.core.weights.source import resolve_source
+
+from . import demo
+from .config import Config
+from .data import Window, open_windows
+from .evaluate import evaluate
+from .export import export
+from .freeze import GROUPS, freeze
+from .model import load_model, span_logits, span_loss
+from .pretrained import describe_pretrained
+from .tiny import write_tiny
+
+ADAM_BETA1 = 0.9
+
+
+def train(config: Config) -> None:
+    with open_run(config) as run:
+        is_demo = not config.has_data
+        if is_demo:
+            config = run.with_demo_data(demo.write_data, "train.json", "test.json")
+        source = resolve_source(config, write_tiny, run.folder)
+        pretrained = describe_pretrained(config, source)
+        dataset = open_windows(config.path("data_path"), pretrained, config, training=True)
+        held_out = None
+        if config.eval_data_path:
+            held_out = open_windows(config.eval_data_path, pretrained, config, training=False)
+        if config.squad_version == "auto" and dataset.has_unanswerable:
+            config = replace(config, squad_version="2.0")
+        batches = Batches(dataset, config, padded=True)
+        run.describe(config, source, batches, evaluates=held_out is not None)
+
+        loaded = load_model(config, source, pretrained, training=True)
+        freeze(loaded.model, pretrained, config)
+        optimizer = build_optimizer(loaded.model, config, betas=(ADAM_BETA1, config.adam_beta2), eps=config.adam_eps)
+        model = replicate(loaded.model)
+        step = TrainStep(
+            model,
+            optimizer,
+            config,
+            batches.total_steps,
+            loaded.dtype,
+            blocks=[*loaded.model.luke.encoder.layer, loaded.model.qa_outputs],
+            rate_factor=lambda number: 1.0 if config.bias_correction else undo_bias_correction(number, config),
+        )
+
+        def loss_sum(micro_batch: MicroBatch[Window]) -> torch.Tensor:
+            inputs, targets = dataset.collate(micro_batch.samples, step.device)
+            return span_loss(span_logits(model, inputs), targets)
+
+        steps_done = run.start(step, GROUPS, also_keep=loaded.changed)
+        if held_out and run.evaluation_due(steps_done):
+            run.log_evaluation(steps_done, evaluate(loaded, held_out, config))
+        for batch in batches.after(steps_done):
+            run.log_step(batch, step(batch, loss_sum))
+            if held_out and run.evaluation_due(batch.step):
+                run.log_evaluation(batch.step, evaluate(loaded, held_out, config))
+            if run.save_if_due(batch.step):
+                return
+
+        export(loaded, pretrained, run.export_folder, config, run.choose_weights())
+        run.finish(evaluate(loaded, held_out, config) if held_out else None)
+        if is_demo:
+            demo.suggest_next(config)
+
+
+def undo_bias_correction(step: int, config: Config) -> float:
+    """torch's AdamW always corrects its moments; this factor on the learning rate cancels that."""
+    return (1 - ADAM_BETA1**step) / math.sqrt(1 - config.adam_beta2**step)
