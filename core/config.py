@@ -1,7 +1,6 @@
 """The settings that every recipe has. A recipe adds its own in a subclass."""
 
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -48,10 +47,19 @@ class RunConfig:
     """Take the tokenizer or processor from here instead of --load."""
     trust_remote_code: bool = False
     """Accepted for other trainers' command lines. A checkpoint's code is never run."""
-    cache_dir: Path | None = None
-    """Where downloads and computed features are kept (default: ~/.cache/tunebook)."""
     on_bad_row: Literal["stop", "skip"] = "stop"
     """Whether an unusable row ends the job, or is listed and left out."""
+
+    data_url: str | None = None
+    """Download this file or folder first (obs://, s3://, any fsspec URL, or a path). Data paths then start there."""
+    checkpoint_url: str | None = None
+    """Download the model from here. --load, if given, is a path inside it."""
+    train_url: str | None = None
+    """Upload checkpoints and outputs here, and resume from an earlier run that is there."""
+    pre_command: str | None = None
+    """A shell command for each node, after the downloads. It gets $TUNEBOOK_DATA, $TUNEBOOK_MODEL, $TUNEBOOK_SAVE."""
+    post_command: str | None = None
+    """A shell command for the first node, before the outputs go up."""
 
     train_iters: int | None = None
     """Optimizer steps. Give this or --epochs."""
@@ -131,11 +139,7 @@ class RunConfig:
 
     @property
     def has_data(self) -> bool:
-        return self.data_path is not None
-
-    @property
-    def cache_folder(self) -> Path:
-        return self.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tunebook"
+        return self.data_path is not None or self.data_url is not None
 
     @property
     def max_shard_bytes(self) -> int:

@@ -18,6 +18,12 @@ WHOLE_FILE_BYTES = 64 * 2**20
 SAMPLED_BLOCKS = 1024
 
 
+def cache_folder() -> Path:
+    """For downloads and computed features. Anything in it can be made again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tunebook"
+    return Path(os.environ.get("TUNEBOOK_CACHE") or default)
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())

@@ -23,9 +23,11 @@ def run_recipe(
         verb, config = parse(config_type, verbs, argv, folder)
 
         # These import torch, which --help and a mistyped flag should not wait for.
-        from tunebook.core.cli.launch import launch, plan_launch
+        from tunebook.core.cli.launch import adopt_modelarts_rank, launch, plan_launch
         from tunebook.core.hardware.job import run_job
+        from tunebook.core.storage.staging import staged
 
+        adopt_modelarts_rank()
         if verb in VERBS_ON_ALL_RANKS and "RANK" not in os.environ:
             layout = plan_launch(config.device)
             if verb == "train":
@@ -34,7 +36,12 @@ def run_recipe(
                 return launch(layout, folder, argv)
         if config.trust_remote_code:
             log.info("--trust-remote-code has no effect: the model's code is transformers' own")
-        return run_job(lambda: run(verb, config), config.device)
+
+        def work() -> None:
+            with staged(config, verb) as local_config:
+                run(verb, local_config)
+
+        return run_job(work, config.device)
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.status

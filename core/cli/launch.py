@@ -16,6 +16,8 @@ import psutil
 from tunebook.core.errors import InputError
 from tunebook.core.hardware.device import device_count, resolve_device
 
+DEFAULT_PORT = 29500
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -40,14 +42,28 @@ def _integer(*names: str, minimum: int = 1) -> int | None:
     return None
 
 
+def _master_address() -> str | None:
+    return os.environ.get("MASTER_ADDR") or os.environ.get("VC_WORKER_HOSTS", "").partition(",")[0] or None
+
+
+def adopt_modelarts_rank() -> None:
+    """ModelArts' Ascend preset starts one process per card itself. This one then joins as a rank, without torchrun."""
+    given = {"RANK": "RANK_ID", "WORLD_SIZE": "RANK_SIZE", "LOCAL_RANK": "ASCEND_DEVICE_ID"}
+    if "RANK" not in os.environ and all(name in os.environ for name in given.values()):
+        os.environ.update({ours: os.environ[theirs] for ours, theirs in given.items()})
+        os.environ["MASTER_ADDR"] = _master_address() or "127.0.0.1"
+        os.environ.setdefault("MASTER_PORT", str(DEFAULT_PORT))
+
+
 def plan_launch(requested_device: str | None) -> Launch:
+    """From torchrun's usual variables, else ModelArts', else every visible accelerator on one node."""
     one_device_named = ":" in (requested_device or "")
     visible = 1 if one_device_named else device_count(resolve_device(requested_device).type)
     launch = Launch(
-        processes=_integer("NPROC_PER_NODE", "NPUS_PER_NODE") or visible,
-        nodes=_integer("NNODES") or 1,
-        node_rank=_integer("NODE_RANK", minimum=0) or 0,
-        master_address=os.environ.get("MASTER_ADDR"),
+        processes=_integer("NPROC_PER_NODE", "NPUS_PER_NODE") or _integer("MA_NUM_GPUS", minimum=0) or visible,
+        nodes=_integer("NNODES", "MA_NUM_HOSTS") or 1,
+        node_rank=_integer("NODE_RANK", "VC_TASK_INDEX", minimum=0) or 0,
+        master_address=_master_address(),
         master_port=_integer("MASTER_PORT"),
     )
     last_device = resolve_device(requested_device, local_rank=launch.processes - 1)
@@ -94,7 +110,7 @@ def launch(layout: Launch, recipe_folder: Path, argv: Sequence[str]) -> int:
                 f"--nnodes={layout.nodes}",
                 f"--node-rank={layout.node_rank}",
                 f"--master-addr={layout.master_address or '127.0.0.1'}",
-                f"--master-port={layout.master_port or (_free_port() if layout.nodes == 1 else 29500)}",
+                f"--master-port={layout.master_port or (_free_port() if layout.nodes == 1 else DEFAULT_PORT)}",
                 "--signals-to-handle=SIGINT,SIGHUP,SIGQUIT",
                 "--no-python",
                 "--",

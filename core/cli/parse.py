@@ -36,7 +36,10 @@ def parse(config_type: type[C], verbs: Sequence[str], argv: Sequence[str], folde
 
     demo = _read_yaml(folder / "configs" / "demo.yaml", config_type)
     is_demo = verb == "train" and not config.has_data and config.load in (None, TINY, demo["load"])
+    is_demo &= config.checkpoint_url is None
     config = build(demo if is_demo else _inherited(config), from_file)
+    if config.checkpoint_url and _flag_value(flags, "--load") is None and config.load in config.USUAL_CHECKPOINTS:
+        config = dataclasses.replace(config, load=None)  # The URL stands in for a preset's hub id.
 
     if verb == "train" and not is_demo and not config.has_data:
         raise InputError("--load needs --data-path. Give neither to run the demo")
@@ -105,7 +108,7 @@ def _read_yaml(path: Path, config_type: type[RunConfig]) -> Settings:
 
 
 def _inherited(config: RunConfig) -> Settings:
-    run_folder = find_run_folder(config.load)
+    run_folder = find_run_folder(config.load or config.checkpoint_url)
     settings = read_settings(run_folder) if run_folder else {}
     return {name: settings[name] for name in config.INHERITED if name in settings}
 

@@ -26,6 +26,8 @@ ROLES = {
     "tool_call": "tool_call",
     "function_call": "tool_call",
 }
+TURN_LISTS = ("messages", "conversations", "conversation")
+QUESTION_FIELDS = ("query", "instruction")
 MARKER = re.compile(r"<(image|video)>")
 PLACEHOLDER = re.compile(r"<IMG_CONTEXT>\n?|<(?:image|video)>\n?")
 INLINE_IMAGE = re.compile(r"<img>(.*?)</img>")
@@ -46,8 +48,15 @@ class Conversation:
         return self.messages[-1]["role"] == "assistant"
 
 
-def parse_conversation(row: Row, folder: Path) -> Conversation:
-    """Reads the forms of ms-swift, LLaMA-Factory, LLaVA and OpenAI. Relative paths start at `folder`."""
+def is_conversation(row: Row) -> bool:
+    return any(key in row for key in (*TURN_LISTS, *QUESTION_FIELDS))
+
+
+def parse_conversation(row: Row, folder: Path, *, place_unmarked: bool = False) -> Conversation:
+    """Reads the forms of ms-swift, LLaMA-Factory, LLaVA and OpenAI. Relative paths start at `folder`.
+
+    With `place_unmarked`, the images of a row that has no marker at all go before its first question.
+    """
     if row.get("audios") or row.get("audio"):
         raise BadRow("it has audio, which this model does not take")
     listed = {kind: _as_list(row.get(f"{kind}s", row.get(kind))) for kind in ("image", "video")}
@@ -60,7 +69,10 @@ def parse_conversation(row: Row, folder: Path) -> Conversation:
     if not any(message["role"] == "user" for message in messages):
         raise BadRow("it has no user turn")
 
-    parts = [part for message in messages if message["role"] == "user" for part in message["content"]]
+    questions = [message["content"] for message in messages if message["role"] == "user"]
+    if place_unmarked and all(part["type"] == "text" for question in questions for part in question):
+        questions[0][:0] = [{"type": "image"} for _ in listed["image"]]
+    parts = [part for question in questions for part in question]
     for kind, values in listed.items():
         markers = [part for part in parts if part["type"] == kind and "source" not in part]
         if len(markers) != len(values):
@@ -83,14 +95,14 @@ def _from_json(value: Any, what: str) -> Any:
 
 
 def _turns(row: Row) -> Iterator[Message]:
-    key = next((key for key in ("messages", "conversations", "conversation") if key in row), None)
+    key = next((key for key in TURN_LISTS if key in row), None)
     if key:
         turns = _from_json(row[key], key)
         if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
             raise BadRow(f"{key} must be a list of turns, each with a role and content")
         yield from map(lower_keys, turns)
         return
-    question = text_field(row, "query", "instruction")
+    question = text_field(row, *QUESTION_FIELDS)
     if question is None:
         raise BadRow(f"it has no messages, conversations or query; its fields are {', '.join(row) or 'none'}")
     for pair in _as_list(row.get("history")):

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from tunebook.core.console import log
-from tunebook.core.files import digest
+from tunebook.core.files import cache_folder, digest
 
 VERSION = 1
 
@@ -21,8 +21,8 @@ class FeatureCache:
     `key` must cover all that the features depend on besides the input; entries are named by the input's content.
     """
 
-    def __init__(self, root: Path, key: Sequence[object]) -> None:
-        self._root = root / "features"
+    def __init__(self, key: Sequence[object]) -> None:
+        self._root = cache_folder() / "features"
         self._folder = self._root / digest(VERSION, *key)
         self._folder.mkdir(parents=True, exist_ok=True)
         self._folder.touch()

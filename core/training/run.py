@@ -20,6 +20,8 @@ from tunebook.core.files import json_line, write_json, write_once
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.device import peak_memory_gib
 from tunebook.core.model.parameters import Groups, count_parameters, parameter_table
+from tunebook.core.storage.mirror import Mirror
+from tunebook.core.storage.remote import StorageError
 from tunebook.core.training.checkpoints import Checkpoints, find_damage
 from tunebook.core.training.evaluation import Evaluation
 from tunebook.core.training.folder import claim_folder, logging_to
@@ -37,20 +39,29 @@ def open_run(config: RunConfig) -> Iterator["Run"]:
     """Claims `config.save` for this job. Every rank must call this, and each method of the run."""
     require_trackers(config.report_to)
     folder = config.path("save")
-    with claim_folder(folder) as owner, logging_to(folder / "train.log"), ExitStack() as cleanup:
-        if sum(ranks.gather(owner)) > 1:
-            raise InputError(f"not every node sees {folder}. Put --save on a shared file system")
-        yield Run(config, owner, cleanup)
+    with claim_folder(folder) as owner, ExitStack() as cleanup:
+        mirror = Mirror(config.train_url, folder, owner=owner) if config.train_url else None
+        if mirror:
+            mirror.download_run()
+        elif sum(ranks.gather(owner)) > 1:
+            raise InputError(f"not every node sees {folder}. Put --save on a shared file system, or add --train-url")
+        cleanup.enter_context(logging_to(folder / "train.log"))
+        yield Run(config, owner, mirror, cleanup)
+        if mirror:
+            try:
+                mirror.upload_checkpoints()
+            except StorageError as error:
+                raise StorageError(f"{error}. Everything is still in {folder}; the same command tries again") from None
 
 
 class Run:
     """In order: `describe`, `start`, then per step `log_step` and `save_if_due`, then `choose_weights` and `finish`."""
 
-    def __init__(self, config: RunConfig, owner: bool, cleanup: ExitStack) -> None:
+    def __init__(self, config: RunConfig, owner: bool, mirror: Mirror | None, cleanup: ExitStack) -> None:
         self.folder = config.path("save")
         self.export_folder = self.folder / "export"
         self.args: dict[str, Any] = {}
-        self._config, self._owner, self._cleanup = config, owner, cleanup
+        self._config, self._owner, self._mirror, self._cleanup = config, owner, mirror, cleanup
         self._terminating = False
         self._profiler: Any = None
 
@@ -193,12 +204,25 @@ class Run:
             self._checkpoints.save(step)
             self._checkpoints.prune(config.keep_checkpoints, also=[self._best_step()])
             log.info("saved %s", self._checkpoints.folder(step))
+            # The end of the run uploads too.
+            if self._mirror and (terminating or not (stopping or step == self._total_steps)):
+                self._upload(self._mirror, last_chance=terminating)
             self._clock = perf_counter()
         if terminating:
             raise Terminated(f"stopped by SIGTERM after saving step {step}; the same command resumes")
         if stopping:
             log.info("stopped at step %d of %d; the same command resumes", step, self._total_steps)
         return stopping
+
+    def _upload(self, mirror: Mirror, *, last_chance: bool) -> None:
+        try:
+            mirror.upload_checkpoints()
+        except StorageError as error:
+            if last_chance:
+                raise StorageError(
+                    f"stopped by SIGTERM, and {error}. The checkpoint is only in {self.folder}"
+                ) from None
+            log.warning("%s. Training goes on, and the next checkpoint tries again", error)
 
     def _best_step(self) -> int:
         """The first trained step with the best --export-best score, or 0."""

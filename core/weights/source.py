@@ -11,6 +11,8 @@ from tunebook.core.config import RunConfig
 from tunebook.core.console import log
 from tunebook.core.errors import InputError
 from tunebook.core.files import digest, file_digest, read_json, sampled_digest, write_once
+from tunebook.core.storage.inputs import fetch
+from tunebook.core.storage.remote import is_url
 
 TINY = "tiny"
 FORMAT_VERSION = 1
@@ -118,7 +120,9 @@ def list_checkpoints(run: Path) -> dict[int, Path]:
 
 
 def local_or_downloaded(name: str, *, weights: bool = True) -> Path:
-    """The path if it exists, else the hub's files of that id."""
+    """The path if it exists, else a copy of what is at that URL, or of the hub's files of that id."""
+    if is_url(name):
+        return fetch(name)
     path = Path(name).expanduser()
     if path.exists():
         return Path(os.path.normpath(path.absolute()))
@@ -147,7 +151,7 @@ def processor_folder(config: RunConfig, source: Source) -> Path:
 def find_run_folder(model: str | Path | None, adapters: Sequence[str | Path] = ()) -> Path | None:
     """The first of the adapters' folders, then the model's, that holds a run's settings. A checkpoint gives its run."""
     for name in filter(None, [*adapters, model]):
-        path = Path(name).expanduser().absolute()
+        path = fetch(str(name)) if is_url(str(name)) else Path(name).expanduser().absolute()
         folder = path.parent.parent if (path / CHECKPOINT_FILE).is_file() else path
         if (folder / ARGS_FILE).is_file():
             return folder

@@ -24,7 +24,7 @@ class WindowResult:
 
 
 def decode_window(window: Window, logits: torch.Tensor, max_length: int, n_best: int) -> WindowResult:
-    """`logits` is [2, T]. The spans are the best of all that lie in the passage and have at most `max_length` tokens."""
+    """`logits` is [2, T]. The spans are the best of all in the passage with at most `max_length` tokens."""
     offsets = torch.from_numpy(window.offsets)
     passage = logits[:, window.passage_at : window.passage_at + len(offsets)]
     starts, ends = passage.masked_fill(offsets[:, 0] == offsets[:, 1], -torch.inf)  # bare spaces are no edge

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from tunebook.core.console import log, track
 from tunebook.core.data.records import Records
 from tunebook.core.errors import some
-from tunebook.core.files import digest, read_json, write_json, write_once
+from tunebook.core.files import cache_folder, digest, read_json, write_json, write_once
 
 from .config import SPECIAL_TOKENS, Config
 from .entities import Linker, read_candidates
@@ -51,7 +51,7 @@ def load_features(records: Records[Question], pretrained: Pretrained, config: Co
         (config.seq_length, config.doc_stride, config.max_question_length),
         uses_entities and (pretrained.entity_vocabulary, candidates),
     )
-    folder = config.cache_folder / "windows" / key
+    folder = cache_folder() / "windows" / key
 
     def build(partial: Path) -> None:
         linker = Linker(pretrained.entity_vocabulary, candidates)

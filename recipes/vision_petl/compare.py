@@ -25,6 +25,7 @@ from .config import Config
 from .methods import METHODS, choose_methods
 
 NOT_IN_PROTOCOL = ("config", "save", "method", "size", "stop_at_step")
+STAGING = ("data_url", "checkpoint_url", "train_url", "pre_command", "post_command")  # done once, around them all
 
 
 def run_compare(config: Config) -> None:
@@ -52,7 +53,9 @@ def run_compare(config: Config) -> None:
 def _settle_protocol(config: Config, folder: Path) -> Path:
     """Writes the settings that all methods share. Evaluating only at the end keeps a comparison short."""
     settings = dataclasses.asdict(config) | {"eval_each_epoch": config.export_best is not None}
-    protocol = json.loads(json.dumps({k: v for k, v in settings.items() if k not in NOT_IN_PROTOCOL}, default=str))
+    protocol = json.loads(
+        json.dumps({k: v for k, v in settings.items() if k not in NOT_IN_PROTOCOL + STAGING}, default=str)
+    )
     path, recorded = folder / "protocol.json", protocol | {"size": list(config.size)}
     if path.exists() and any(folder.glob("*/args.json")):
         earlier = read_json(path)

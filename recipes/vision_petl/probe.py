@@ -33,7 +33,7 @@ def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Pictures |
         if dataset is None or dataset.augment_seed is not None:
             continue
         key = (source.fingerprint(), dataset.preprocess.processor.to_dict(), loaded.dtype, model.device.type)
-        cache = FeatureCache(config.cache_folder, key)
+        cache = FeatureCache(key)
         absent = [index for index in range(len(dataset)) if media_digest(dataset.picture(index).media) not in cache]
         # What any rank lacks. Ranks that do not share the cache's disk fall back on the backbone for the rest.
         absent = sorted(set().union(*ranks.gather(absent)))

@@ -1,0 +1,1 @@
+"""Inputs and outputs on object storage."""

@@ -1,0 +1,103 @@
+"""A folder behind an fsspec URL, with retries."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+
+from tunebook.core.console import log
+from tunebook.core.errors import InputError, RunError
+from tunebook.core.files import partial_path
+
+T = TypeVar("T")
+
+SECONDS_BEFORE_RETRY = (1, 2, 4, 8, 16)
+
+
+class StorageError(RunError):
+    """The storage did not answer, even after retries."""
+
+
+def is_url(name: str) -> bool:
+    return "://" in name
+
+
+def s3_options(scheme: str) -> dict[str, Any]:
+    """s3fs's settings. ModelArts names OBS's endpoint in S3_ENDPOINT, for `s3://` URLs too."""
+    # The retries are ours, so that they show in the log.
+    config: dict[str, Any] = {"retries": {"total_max_attempts": 1}}
+    endpoint = os.environ.get("S3_ENDPOINT")
+    if not endpoint and scheme == "obs":
+        raise InputError("an obs:// URL needs the OBS endpoint in S3_ENDPOINT")
+    if not endpoint:
+        return {"config_kwargs": config}
+    # OBS rejects the checksums that boto sends by default, and addresses buckets by host name only.
+    config |= {"request_checksum_calculation": "when_required", "response_checksum_validation": "when_required"}
+    if scheme == "obs" or "obs." in endpoint:
+        config["s3"] = {"addressing_style": "virtual"}
+    return {"endpoint_url": endpoint if is_url(endpoint) else f"https://{endpoint}", "config_kwargs": config}
+
+
+class Remote:
+    """Names are relative to the URL, with forward slashes. A local path works too."""
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        self.url = url.rstrip("/")
+        scheme, _, rest = self.url.partition("://")
+        options = {"auto_mkdir": True} if not rest or scheme == "file" else {}
+        if rest and scheme in ("s3", "obs"):
+            url, options = f"s3://{rest}", s3_options(scheme)
+        try:
+            self._files, self._root = fsspec.url_to_fs(url, use_listings_cache=False, **options)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"{self.url}: {error}") from None
+        self._root = self._root.rstrip("/")
+        if hasattr(self._files, "retries"):
+            self._files.retries = 1
+
+    def _retrying(self, action: Callable[[], T]) -> T:
+        waits = iter(SECONDS_BEFORE_RETRY)
+        while True:
+            try:
+                return action()
+            except (FileNotFoundError, PermissionError) as error:
+                raise StorageError(f"{self.url}: {type(error).__name__}: {error}") from None
+            except Exception as error:  # Each file system raises its own library's errors.
+                wait = next(waits, None)
+                if wait is None or "Credentials" in type(error).__name__:
+                    raise StorageError(f"{self.url}: {error}") from None
+                log.warning("%s: %s; trying again in %g s", self.url, error, wait)
+                time.sleep(wait)
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}".rstrip("/")
+
+    def listing(self) -> dict[str, object]:
+        """Every file, with something that changes when its content does. A URL that names a file lists it as ""."""
+        found = self._retrying(lambda: self._files.find(self._root, detail=True))
+        files: dict[str, object] = {}
+        for path, info in found.items():
+            name = path.removeprefix(self._root).lstrip("/")
+            if ".." in PurePosixPath(name).parts:
+                raise InputError(f"{self.url} holds {name}, a path that leaves the folder")
+            if info["type"] != "directory" and not path.endswith("/"):
+                files[name] = (info["size"], info.get("ETag") or info.get("mtime") or info.get("created"))
+        return files
+
+    def read(self, name: str) -> bytes:
+        return bytes(self._retrying(lambda: self._files.cat_file(self._path(name))))
+
+    def download(self, name: str, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._retrying(lambda: self._files.get_file(self._path(name), str(partial_path(path))))
+        partial_path(path).replace(path)
+
+    def upload(self, path: Path, name: str) -> None:
+        self._retrying(lambda: self._files.put_file(str(path), self._path(name)))
+
+    def delete(self, name: str) -> None:
+        # One at a time: OBS rejects the bulk request that s3fs sends.
+        self._retrying(lambda: self._files.rm_file(self._path(name)))

@@ -1,0 +1,1 @@
+"""Fine-tuning of DeepSeek-OCR-2."""

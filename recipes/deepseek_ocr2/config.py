@@ -1,0 +1,54 @@
+"""This recipe's settings, on top of the common ones."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from tunebook.core.config import LanguageConfig
+
+
+@dataclass(frozen=True)
+class Config(LanguageConfig):
+    USUAL_CHECKPOINTS = ("deepseek-ai/DeepSeek-OCR-2", "deepseek-community/DeepSeek-OCR-2")
+    INHERITED = ("prompt", "max_new_tokens", "no_repeat_ngram_size", "unicode_form", "fold_case", "fold_whitespace")
+    SCORES: ClassVar = {"cer": "min", "wer": "min", "median_cer": "min", "exact_match": "max"}
+
+    freeze_tokenizer: bool = False
+    """Freeze the SAM encoder."""
+    freeze_vis_encoder: bool = False
+    """Freeze the Qwen2 encoder with its queries, the projector and the view separator."""
+    freeze_decoder: bool = False
+    """Freeze the token embedding and the decoder layers."""
+    freeze_head: bool = False
+    """Freeze the final norm and lm_head."""
+    lora_rank: int = 0
+    """Train LoRA adapters of this rank in the decoder, and nothing else unless --train-part names it; 0 for none."""
+
+    lr: float = 5e-6
+    """The peak learning rate."""
+    attn_impl: Literal["eager", "sdpa"] = "sdpa"
+    """The attention kernel. This model does not take flash attention."""
+    log_tps: bool = True
+    """Accepted for MindSpeed-MM's command lines. Tokens per second are always logged."""
+
+    prompt: str = "plain"
+    """For rows without their own: `plain`, `markdown`, or the text of a prompt."""
+    max_new_tokens: int = 2048
+    """The most tokens to generate for a page."""
+    no_repeat_ngram_size: int = 0
+    """Never generate a run of this many tokens twice (DeepSeek's inference uses about 35); 0 for no ban."""
+    unicode_form: Literal["NFC", "NFKC", "none"] = "NFC"
+    """The Unicode normalisation of both texts before scoring."""
+    fold_case: bool = False
+    """Ignore case when scoring."""
+    fold_whitespace: bool = False
+    """Score any run of white space, line breaks included, as one space."""
+
+    images: tuple[Path, ...] = ()
+    """For `predict`: pictures or folders of them, instead of --data-path."""
+    export_format: Literal["same", "transformers"] = "same"
+    """The layout of an exported model: the one that was loaded, or transformers' own."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(0, "no_repeat_ngram_size")

@@ -1,0 +1,11 @@
+# LoRA on the decoder's attention, MLPs and routed experts. Add --data-path and --save.
+load: deepseek-ai/DeepSeek-OCR-2
+lora_rank: 16
+recompute: true
+epochs: 1
+global_batch_size: 8
+micro_batch_size: 1
+seq_length: 4096
+lr: 2e-4
+lr_schedule: cosine
+warmup_ratio: 0.1

@@ -1,0 +1,122 @@
+"""Pages as training samples: BOS, the prompt with its image tokens, the text, EOS."""
+
+from typing import Any
+
+import torch
+from PIL import Image
+
+from tunebook.core.data.check import check_data, media_digest
+from tunebook.core.data.images import image_size, load_image
+from tunebook.core.data.records import Records
+from tunebook.core.errors import BadRow
+from tunebook.core.files import digest
+from tunebook.core.language.samples import STAND_IN, TextSample
+from tunebook.core.language.tokens import TextEncoder, show_supervised
+from tunebook.core.weights.source import resolve_source
+
+from .config import Config
+from .pages import Page, open_pages
+from .published import IMAGE_TOKEN
+from .source import load_processor
+from .tiny import write_tiny
+
+ROLE_TOKENS = ("<|User|>", "<|Assistant|>", "<｜User｜>", "<｜Assistant｜>")
+PIXELS_PER_PATCH = 64  # SAM's 16, halved twice
+SMALL_QUERIES, LARGE_QUERIES = 144, 256
+CHARACTERS_PER_TOKEN = 3
+
+
+def view_tokens(side: int) -> int:
+    """The encoder's own rule. The processor counts (side / 64)^2, which agrees only at 768 and 1024."""
+    return SMALL_QUERIES if (-(-side // PIXELS_PER_PATCH)) ** 2 <= SMALL_QUERIES else LARGE_QUERIES
+
+
+class Pages:
+    """Only training samples are cut to --seq-length."""
+
+    def __init__(self, records: Records[Page], processor: Any, config: Config, *, training: bool) -> None:
+        self.records, self.problems = records, records.problems
+        self.fingerprint = digest(records.fingerprint, config.prompt)
+        self._preprocessor, self._config, self._training = processor.image_processor, config, training
+        tokenizer = processor.tokenizer
+        self.start_token, self.stop_token = tokenizer.bos_token_id, tokenizer.eos_token_id
+        self._image_token = processor.image_token_id
+        # Layout and table markup is made of special tokens too, and stays markup.
+        control = [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, IMAGE_TOKEN, *ROLE_TOKENS]
+        self.encoder = TextEncoder(tokenizer, [token for token in control if token])
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def _image_tokens(self, tiles: int) -> int:
+        """The tiles, the global view and the separator."""
+        return tiles * view_tokens(self._preprocessor.tile_size) + view_tokens(self._preprocessor.size["height"]) + 1
+
+    def cost(self, index: int) -> int:
+        page = self.records[index]
+        views = [self._preprocessor.get_number_of_image_patches(*image_size(image)[::-1]) for image in page.images]
+        return sum(self._image_tokens(count - 1) for count in views) + len(page.text or "") // CHARACTERS_PER_TOKEN
+
+    def load(self, index: int, epoch: int) -> TextSample:
+        with self.records.naming_row(index):
+            page = self.records[index]
+            return self._sample(index, self._views([*map(load_image, page.images)]), page.prompt, page.text)
+
+    def _views(self, images: list[Image.Image]) -> dict[str, torch.Tensor]:
+        side = self._preprocessor.size["height"]
+        if thin := [image.size for image in images if max(image.size) >= 2 * side * min(image.size)]:
+            raise BadRow(f"its picture is {thin[0][0]} x {thin[0][1]}, which leaves under a pixel in a view of {side}")
+        return dict(self._preprocessor(images=images, return_tensors="pt"))
+
+    def _sample(self, index: int, media: dict[str, torch.Tensor], prompt: str, text: str | None) -> TextSample:
+        first, *rest = (self.encoder.encode(self.encoder.shield(piece)) for piece in prompt.split(IMAGE_TOKEN))
+        ids = [self.start_token, *first]
+        for tiles, piece in zip(media["num_local_patches"].tolist(), rest, strict=True):
+            ids += [self._image_token] * self._image_tokens(tiles) + piece
+        prompt_length, limit = len(ids), self._config.seq_length
+        if text is not None:
+            ids += [*self.encoder.encode(self.encoder.shield(text)), self.stop_token]
+
+        length = min(len(ids), limit) if self._training and index != STAND_IN else len(ids)
+        if length <= prompt_length < len(ids):
+            raise BadRow(f"its image and prompt take {prompt_length} tokens, which leaves none of --seq-length {limit}")
+        return TextSample(
+            index=index,
+            tokens=length,
+            cut_tokens=len(ids) - length,
+            count=length - prompt_length,
+            branches=frozenset({"view", "tiles"} if "pixel_values_local" in media else {"view"}),
+            notes=(f"was cut to --seq-length {limit}",) * (length < len(ids)),
+            input_ids=torch.tensor(ids[:length]),
+            supervised=torch.arange(length) >= prompt_length,
+            positions=torch.arange(length)[None],
+            prompt_length=prompt_length,
+            media=media,
+        )
+
+    def stand_in(self, branches: frozenset[str]) -> TextSample:
+        """The tower runs once for global views and once more for tiles."""
+        side, tile = self._preprocessor.size["height"], self._preprocessor.tile_size
+        media = {
+            "pixel_values": torch.zeros(1, 3, side, side),
+            "num_local_patches": torch.tensor([int("tiles" in branches)]),
+        }
+        if "tiles" in branches:
+            media["pixel_values_local"] = torch.zeros(1, 3, tile, tile)
+        return self._sample(STAND_IN, media, IMAGE_TOKEN, None)
+
+    def id(self, index: int) -> str:
+        return self.records.id(index, self.records[index].name)
+
+    def show(self, sample: TextSample) -> str:
+        return show_supervised(self.encoder, sample, IMAGE_TOKEN)
+
+    def identify(self, index: int) -> tuple[str, str]:
+        return self.id(index), digest([*map(media_digest, self.records[index].images)])
+
+
+def run_check(config: Config) -> None:
+    processor = load_processor(config, resolve_source(config, write_tiny, weights=False))
+    check_data(
+        config, lambda config, path, training: Pages(open_pages(path, config), processor, config, training=training)
+    )

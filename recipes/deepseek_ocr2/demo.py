@@ -1,0 +1,43 @@
+"""The demo's data: strings of three to six digits. No held-out string occurs in training."""
+
+import random
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+
+from tunebook.core.cli.entry import show_command
+from tunebook.core.files import write_json_lines
+
+from .config import Config
+
+SIDE, CELL = 256, 64  # the tiny model's view, and what one of its patches covers
+SPLITS = {"test": 200, "train": 3000}
+
+
+def write_data(folder: Path) -> None:
+    (folder / "images").mkdir()
+    generator, font = random.Random(0), ImageFont.load_default(56)
+    used: set[str] = set()
+    for split, count in SPLITS.items():
+        rows: list[dict[str, str]] = []
+        while len(rows) < count:
+            text = "".join(generator.choices("0123456789", k=generator.randint(3, 6)))
+            if text not in used:
+                used.add(text)
+                rows.append({"image": f"images/{split}-{len(rows)}.png", "text": text})
+                _draw(text, font).save(folder / rows[-1]["image"], compress_level=1)
+        write_json_lines(folder / f"{split}.jsonl", rows)
+
+
+def _draw(text: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont) -> Image.Image:
+    image = Image.new("L", (SIDE, SIDE), "white")
+    for position, digit in enumerate(text):
+        row, column = divmod(position, SIDE // CELL)
+        centre = ((column + 0.5) * CELL, (row + 0.5) * CELL)
+        ImageDraw.Draw(image).text(centre, digit, fill="black", font=font, anchor="mm")
+    return image
+
+
+def suggest_next(config: Config) -> None:
+    picture = config.path("data_path").parent / "images" / "test-0.png"
+    show_command("Next, read a picture", Path(__file__).parent, ["predict", "--load", config.save, "--images", picture])

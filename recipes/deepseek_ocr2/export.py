@@ -1,0 +1,57 @@
+"""Writes the tuned model in the layout that it came in or in transformers' own, or its adapters alone."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from tunebook.core.console import log
+from tunebook.core.errors import InputError
+from tunebook.core.weights.export import Tuned, copy_model_files, export_model, export_tuned_weights
+from tunebook.core.weights.export_verb import plan_export
+from tunebook.core.weights.layout import native_layout
+from tunebook.core.weights.source import Source, processor_folder
+
+from .config import Config
+from .model import build_model
+from .source import is_published, load_config, load_processor
+
+
+def export(
+    tuned: Tuned, lora: dict[str, Any] | None, source: Source, folder: Path, config: Config, args: dict[str, Any]
+) -> None:
+    if lora and not config.merge:
+        export_tuned_weights(tuned, lora, folder, args=args)
+        return
+    converts = config.export_format == "transformers" and is_published(source.folder)
+
+    def write_side_files(destination: Path) -> None:
+        if not converts:
+            copy_model_files(source.folder, processor_folder(config, source), destination)
+            return
+        processor = load_processor(config, source)
+        model_config = load_config(source.folder, processor.image_token_id)
+        model_config.architectures = ["DeepseekOcr2ForConditionalGeneration"]
+        tokens = {key: getattr(processor.tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        for described in (model_config, GenerationConfig(**tokens), processor):
+            described.save_pretrained(destination)
+
+    export_model(
+        tuned,
+        source.folder,
+        folder,
+        args=args,
+        write_side_files=write_side_files,
+        layout=native_layout(tuned.model) if converts else None,
+        max_shard_bytes=config.max_shard_bytes,
+    )
+
+
+def run_export(config: Config) -> None:
+    name = "merged" if config.merge else "export"
+    source, folder, args = plan_export(config, name if config.export_format == "same" else f"{name}-transformers")
+    model, lora = build_model(config, source, load_processor(config, source).image_token_id)
+    if lora and not config.merge and config.export_format != "same":
+        raise InputError("adapters have one format; add --merge to write a whole model in transformers' format")
+    export(Tuned.on_disk(model, source), lora, source, folder, config, args)
+    log.info("exported to %s", folder)

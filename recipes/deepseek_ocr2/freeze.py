@@ -1,0 +1,32 @@
+"""Which weights train."""
+
+from torch import nn
+
+from tunebook.core.model.lora import LORA_GROUP, is_lora
+from tunebook.core.model.parameters import apply_patterns, freeze_groups
+
+from .config import Config
+
+GROUPS = {
+    **LORA_GROUP,
+    "tokenizer": ("vision_tower.sam_encoder.",),
+    "vis_encoder": ("vision_tower.vision_encoder.", "vision_tower.query_", "multi_modal_projector.", "view_separator"),
+    "decoder": ("language_model.embed_tokens.", "language_model.layers."),
+    "head": ("language_model.norm.", "lm_head."),
+}
+
+# The decoder's attention, dense and shared MLPs, and routed experts. Not the router, `mlp.gate`.
+LORA_MODULES = r".*language_model\.layers\.\d+\.(self_attn\.[qkvo]_proj|mlp\.(shared_experts\.)?(gate|up|down)_proj)"
+LORA_PARAMETERS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+
+
+def freeze(model: nn.Module, config: Config) -> None:
+    has_lora = any(is_lora(name) for name, _ in model.named_parameters())
+    frozen = {
+        "tokenizer": config.freeze_tokenizer,
+        "vis_encoder": config.freeze_vis_encoder,
+        "decoder": config.freeze_decoder,
+        "head": config.freeze_head,
+    }
+    freeze_groups(model, GROUPS, [group for group, is_frozen in frozen.items() if is_frozen or has_lora])
+    apply_patterns(model, config.freeze_part, config.train_part)
