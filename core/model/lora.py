@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,7 +23,9 @@ ADAPTER = "default"
 LORA_GROUP = {"lora": (".lora_A.", ".lora_B.")}
 
 
-def choose_lora(config: LanguageConfig, source: Source, modules: str, parameters: list[str]) -> dict[str, Any] | None:
+def choose_lora(
+    model: nn.Module, config: LanguageConfig, source: Source, modules: str, parameters: list[str]
+) -> dict[str, Any] | None:
     """peft's settings for this run: those of a loaded adapter, else new ones from the flags, else None.
 
     `modules` is a regular expression for whole names of linear layers; `parameters` are name endings of fused experts.
@@ -43,7 +46,8 @@ def choose_lora(config: LanguageConfig, source: Source, modules: str, parameters
     settings = LoraConfig(
         r=config.lora_rank,
         lora_alpha=config.lora_alpha or 2 * config.lora_rank,
-        target_modules=modules,
+        # Whole names: given a pattern for a model with experts, peft keeps only its last parts and adapts the tower too.
+        target_modules=[name for name, _ in model.named_modules() if re.fullmatch(modules, name)],
         target_parameters=parameters,
         base_model_name_or_path=source.name,
     )

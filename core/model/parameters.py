@@ -18,7 +18,7 @@ Groups = Mapping[str, Sequence[str]]
 
 def plain_name(name: str) -> str:
     """A parameter's name as it was before peft wrapped its layer."""
-    return name.replace(".base_layer.", ".")
+    return name.replace("base_layer.", "")
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -152,7 +152,7 @@ class Checkpoints:
 
     def load_weights(self, step: int) -> None:
         reshard(self._step.model)
-        Overlay(self.folder(step)).load_into(self._step.model)
+        Overlay(self.folder(step), self._step.model).load()
 
 
 def find_damage(folder: Path) -> str | None:

@@ -12,10 +12,10 @@ from tunebook.core.errors import RunError, some
 def expect_gradients(model: nn.Module, blocks: Sequence[nn.Module]) -> Iterator[None]:
     """Wraps a forward and backward pass. A block that ran and has trainable weights must get some gradient.
 
-    A gradient of zero counts, and a block that did not run is not judged.
+    A gradient of zero counts, and a block that did not run is not judged. With no blocks, the model is one.
     """
     ran: set[nn.Module] = set()
-    hooks = [block.register_forward_pre_hook(lambda module, _: ran.add(module)) for block in [model, *blocks]]
+    hooks = [block.register_forward_pre_hook(lambda module, _: ran.add(module)) for block in blocks or [model]]
     try:
         yield
     finally:

@@ -124,14 +124,17 @@ class TrainStep:
             with wrapper.no_sync() if isinstance(wrapper, DistributedDataParallel) and not is_last else nullcontext():
                 with mixed_precision(self.model, self.device, self._dtype):
                     loss = loss_sum(micro_batch).float()
-                (loss * factor).backward()
+                if loss.requires_grad:
+                    (loss * factor).backward()
+                else:  # Only a branch trains, and no rank took it.
+                    reshard(self.model)
             total += loss.detach()
         return ranks.sum_over_ranks(total).item() / batch.count
 
     def _update(self, gradients: list[torch.Tensor], norm: float, rate: float) -> None:
         counters, limit = self.counters, self._config.clip_grad
         factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / counters.loss_scale
-        if factor != 1:
+        if gradients and factor != 1:
             torch._foreach_mul_([local_part(gradient) for gradient in gradients], factor)
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group.get("rate_factor", 1.0)

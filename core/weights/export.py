@@ -17,7 +17,7 @@ from tunebook.core.model.lora import adapted_weights, lora_update
 from tunebook.core.model.shards import whole
 from tunebook.core.weights.layout import Layout, Piece, base_tensors, is_stored, match_layout, published_layout
 from tunebook.core.weights.load import read_pieces
-from tunebook.core.weights.overlays import Overlay, peft_name, stored_name, stored_tensors
+from tunebook.core.weights.overlays import Overlay, peft_keys, stored_name, stored_tensors
 from tunebook.core.weights.source import ARGS_FILE, FORMAT_VERSION, PEFT_FILES, TUNED_FILES, Source
 from tunebook.core.weights.tensor_files import Fetch, TensorFiles, TensorInfo, write_model_files, write_tensor_file
 
@@ -140,8 +140,7 @@ class Tuned:
     def on_disk(cls, empty_model: nn.Module, source: Source) -> "Tuned":
         """What the source's checkpoints and adapters hold."""
         holders = {}
-        for overlay in map(Overlay, source.overlays):
-            overlay.check_fits(empty_model)
+        for overlay in (Overlay(folder, empty_model) for folder in source.overlays):
             holders |= dict.fromkeys(overlay.shapes, overlay)
         return cls(empty_model, holders, lambda name: holders[name].read(name))
 
@@ -207,7 +206,8 @@ def export_tuned_weights(
     is_peft = "peft_type" in tuning
     description_file, weights_file = PEFT_FILES if is_peft else TUNED_FILES
     tensors = tuned.model.state_dict(keep_vars=True)
-    names = {peft_name(name) if is_peft else name: name for name in tensors if stored_name(name) in tuned.names}
+    keys = peft_keys(tuned.model) if is_peft else {}
+    names = {keys.get(name, name): name for name in tensors if stored_name(name) in tuned.names}
     infos = {key: TensorInfo(tuple(tensors[name].shape), torch.float32) for key, name in names.items()}
 
     def write(partial: Path, fetch: Fetch) -> None:

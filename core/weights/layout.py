@@ -58,6 +58,16 @@ def match_layout(model: nn.Module, on_disk: Collection[str]) -> Layout:
     return max(layouts, key=lambda layout: sum(is_stored(pieces, on_disk) for pieces in layout.values()))
 
 
+def published_names(model: nn.Module, names: Collection[str]) -> dict[str, str]:
+    """The names after transformers' renamings are undone, without any splitting."""
+    renamings = [conversion for conversion in _conversions(model) if not isinstance(conversion, WeightConverter)]
+    markers = {name: torch.empty(0) for name in names}
+    reverted = {
+        marker: name for name, marker in revert_weight_conversion(_StandIn(model.config, renamings), markers).items()
+    }
+    return {name: reverted[marker] for name, marker in markers.items()}
+
+
 def is_stored(pieces: list[Piece], on_disk: Collection[str]) -> bool:
     return all(piece.name in on_disk for piece in pieces)
 

@@ -16,7 +16,7 @@ from tunebook.core.model.init import initialise_parameters
 from tunebook.core.model.lora import is_lora, reset_lora
 from tunebook.core.model.shards import local_part, local_range
 from tunebook.core.weights.layout import Piece, base_tensors, check_shapes, is_stored, match_layout, overlaps
-from tunebook.core.weights.overlays import Overlay, stored_name
+from tunebook.core.weights.overlays import load_overlays, stored_name
 from tunebook.core.weights.source import Source
 from tunebook.core.weights.tensor_files import TensorFiles
 
@@ -69,10 +69,7 @@ def load_weights(
         read_pieces(files, layout[name], local_range(tensors[name]), local_part(tensors[name]))
 
     reset_lora(model, seed)
-    overlaid: set[str] = set()
-    for overlay in map(Overlay, source.overlays):
-        overlay.load_into(model)
-        overlaid |= overlay.shapes.keys()
+    overlaid = load_overlays(model, source)
     names = list(model.state_dict())
     if source.tuning and (absent := [name for name in names if is_lora(name) and name not in overlaid]):
         raise InputError(f"the adapter in {source.name} lacks {some(absent)}")

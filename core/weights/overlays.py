@@ -15,21 +15,27 @@ from tunebook.core.errors import InputError, some
 from tunebook.core.model.lora import ADAPTER, is_lora
 from tunebook.core.model.parameters import plain_name
 from tunebook.core.model.shards import assign
-from tunebook.core.weights.source import CHECKPOINT_FILE, PEFT_FILES, TUNED_FILES
+from tunebook.core.weights.layout import published_names
+from tunebook.core.weights.source import CHECKPOINT_FILE, PEFT_FILES, TUNED_FILES, Source
 from tunebook.core.weights.tensor_files import TensorFiles
 
 WEIGHTS_PREFIX = "model/"
 PEFT_PREFIX = "base_model.model."
 
 
-def peft_name(name: str) -> str:
-    """A parameter's name in adapter_model.safetensors."""
+def peft_keys(model: nn.Module) -> dict[str, str]:
+    """Each tensor's key in adapter_model.safetensors.
+
+    peft renames an adapter's keys as if they were a published checkpoint's. Under the names that they have in memory,
+    some would be renamed a second time and then ignored.
+    """
+    names = list(model.state_dict())
+    renamed = published_names(model, [*filter(is_lora, names)])
+    return {name: _peft_key(renamed.get(name, name)) for name in names}
+
+
+def _peft_key(name: str) -> str:
     return PEFT_PREFIX + (name.replace(f".{ADAPTER}.", ".") if is_lora(name) else name)
-
-
-def _name_from_peft(key: str) -> str:
-    name = key.removeprefix(PEFT_PREFIX)
-    return name.removesuffix("weight") + f"{ADAPTER}.weight" if is_lora(name) else name
 
 
 def stored_name(name: str) -> str:
@@ -59,8 +65,9 @@ class CheckpointReader(dcp.FileSystemReader):
 
 
 class Overlay:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """A folder's tensors, by stored name. Each must have a place in `model`."""
+
+    def __init__(self, folder: Path, model: nn.Module) -> None:
         self._checkpoint = CheckpointReader(folder) if (folder / CHECKPOINT_FILE).is_file() else None
         if self._checkpoint:
             shapes = {key: shape for key, shape in self._checkpoint.shapes().items() if key.startswith(WEIGHTS_PREFIX)}
@@ -69,8 +76,16 @@ class Overlay:
             is_peft = (folder / PEFT_FILES[0]).is_file()
             self._files = TensorFiles([folder / (PEFT_FILES if is_peft else TUNED_FILES)[1]])
             shapes = {key: info.shape for key, info in self._files.tensors.items()}
-            self._keys = {stored_name(_name_from_peft(key) if is_peft else key): key for key in shapes}
+            # peft itself saves under the names in memory.
+            keys = peft_keys(model).items() if is_peft else ()
+            names = {key: name for name, ours in keys for key in (ours, _peft_key(name))}
+            self._keys = {stored_name(names.get(key, key)): key for key in shapes}
         self.shapes = {name: shapes[key] for name, key in self._keys.items()}
+
+        self._tensors = stored_tensors(model)
+        fits = {name for name, tensor in self._tensors.items() if tensor.shape == self.shapes.get(name)}
+        if misfits := sorted(self.shapes.keys() - fits):
+            raise InputError(f"{folder} does not fit this model: see {some(misfits)}")
 
     def read(self, name: str) -> torch.Tensor:
         if not self._checkpoint:
@@ -79,21 +94,22 @@ class Overlay:
         self._checkpoint.fill({self._keys[name]: value})
         return value
 
-    def check_fits(self, model: nn.Module) -> None:
-        tensors = stored_tensors(model)
-        if misfits := [
-            name for name, shape in self.shapes.items() if name not in tensors or tensors[name].shape != shape
-        ]:
-            raise InputError(f"{self.folder} does not fit this model: see {some(misfits)}")
-
-    def load_into(self, model: nn.Module) -> None:
-        self.check_fits(model)
-        tensors = stored_tensors(model)
+    def load(self) -> None:
         if self._checkpoint:
-            self._checkpoint.fill({key: tensors[name].detach() for name, key in self._keys.items()})
+            self._checkpoint.fill({key: self._tensors[name].detach() for name, key in self._keys.items()})
         else:
             for name in self._keys:
-                assign(tensors[name], self.read(name))
+                assign(self._tensors[name], self.read(name))
+
+
+def load_overlays(model: nn.Module, source: Source) -> set[str]:
+    """Applies the source's checkpoints and adapters in order, and returns the stored names that they held."""
+    names: set[str] = set()
+    for folder in source.overlays:
+        overlay = Overlay(folder, model)
+        overlay.load()
+        names |= overlay.shapes.keys()
+    return names
 
 
 def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -38,7 +38,7 @@ def build_model(config: Config, source: Source, image_token_id: int) -> tuple[Pr
     model_config = load_config(source.folder, image_token_id)
     set_attention(model_config, config.attn_impl)  # SAM's attention class is fixed at construction
     model = build_empty(AutoModelForImageTextToText.from_config, model_config)
-    lora = choose_lora(config, source, LORA_MODULES, LORA_PARAMETERS)
+    lora = choose_lora(model, config, source, LORA_MODULES, LORA_PARAMETERS)
     if lora:
         add_lora(model, lora)
     return model, lora

@@ -43,7 +43,7 @@ def build_model(config: Config, source: Source) -> tuple[PreTrainedModel, dict[s
     model_config = load_config(source)
     set_attention(model_config, config.attn_impl)
     model = build_empty(AutoModelForImageTextToText.from_config, model_config)
-    lora = choose_lora(config, source, LORA_MODULES, LORA_PARAMETERS)
+    lora = choose_lora(model, config, source, LORA_MODULES, LORA_PARAMETERS)
     if lora:
         add_lora(model, lora)
     return model, lora

@@ -23,7 +23,7 @@ class WindowResult:
     null_score: float  # of pointing at the first token
 
 
-def decode_window(window: Window, logits: torch.Tensor, max_length: int, n_best: int) -> WindowResult:
+def decode_window(window: Window, context: str, logits: torch.Tensor, max_length: int, n_best: int) -> WindowResult:
     """`logits` is [2, T]. The spans are the best of all in the passage with at most `max_length` tokens."""
     offsets = torch.from_numpy(window.offsets)
     passage = logits[:, window.passage_at : window.passage_at + len(offsets)]
@@ -35,8 +35,20 @@ def decode_window(window: Window, logits: torch.Tensor, max_length: int, n_best:
     for score, position in zip(best.values.tolist(), best.indices.tolist(), strict=True):
         first, extra = divmod(position, max_length)
         if score > -torch.inf:
-            spans.append(Span(score, int(offsets[first, 0]), int(offsets[first + extra, 1])))
+            (start, _), (last_start, end) = window.offsets[[first, first + extra]].tolist()
+            spans.append(Span(score, start, _without_stray_marks(context, start, last_start, end)))
     return WindowResult(window.question, spans, logits[:, 0].sum().item())
+
+
+def _without_stray_marks(context: str, start: int, last_start: int, end: int) -> int:
+    """One token can hold several marks, as `%).` does. The sentence's own are cut off, down to the token's first."""
+    while end > last_start + 1:
+        mark, text = context[end - 1], context[start:end]
+        unopened = (mark == ")" and text.count(")") > text.count("(")) or (mark == '"' and text.count('"') % 2)
+        if not (mark in ".,;:" or unopened) or text.endswith("..."):
+            break
+        end -= 1
+    return end
 
 
 def best_spans(results: Sequence[WindowResult], n_best: int) -> list[Span]:

@@ -35,7 +35,10 @@ def evaluate(loaded: Loaded, dataset: Windows, config: Config, *, scored: bool =
         for micro_batch in evaluation_batches(dataset, config):
             logits = span_logits(loaded.model, dataset.collate(micro_batch.samples, device)[0]).cpu()
             for row, window in enumerate(micro_batch.samples):
-                results[window.index] = decode_window(window, logits[:, row], config.max_answer_length, config.n_best)
+                context = dataset.records[window.question].context
+                results[window.index] = decode_window(
+                    window, context, logits[:, row], config.max_answer_length, config.n_best
+                )
     return answer_questions(gather_by_index(results), dataset, config, scored=scored)
 
 

@@ -15,8 +15,7 @@ from .pretrained import Pretrained, describe_pretrained
 
 def export(loaded: Loaded, pretrained: Pretrained, folder: Path, config: Config, args: dict[str, Any]) -> None:
     loaded.model.config.dtype = "float32"
-    tokenizer = pretrained.luke_tokenizer()
-    save_model(loaded.model, folder, processor=tokenizer, args=args, max_shard_bytes=config.max_shard_bytes)
+    save_model(loaded.model, folder, processor=pretrained, args=args, max_shard_bytes=config.max_shard_bytes)
 
 
 def run_export(config: Config) -> None:

@@ -3,7 +3,6 @@
 Each passage is tokenised once, however many questions and windows it has, and everything lies in flat arrays.
 """
 
-import json
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
@@ -43,11 +42,10 @@ class Features:
 
 
 def load_features(records: Records[Question], pretrained: Pretrained, config: Config) -> Features:
-    tokenizer = pretrained.plain_tokenizer()
     uses_entities = config.entities and pretrained.has_entities
     candidates = read_candidates(config.mention_candidates) if config.mention_candidates else None
     key = digest(
-        (VERSION, records.fingerprint, json.loads(tokenizer.to_str())),
+        (VERSION, records.fingerprint, pretrained.tokenizer_digest),
         (config.seq_length, config.doc_stride, config.max_question_length),
         uses_entities and (pretrained.entity_vocabulary, candidates),
     )
@@ -55,7 +53,7 @@ def load_features(records: Records[Question], pretrained: Pretrained, config: Co
 
     def build(partial: Path) -> None:
         linker = Linker(pretrained.entity_vocabulary, candidates)
-        builder = _Builder(tokenizer, linker if uses_entities else None, config)
+        builder = _Builder(pretrained.plain_tokenizer, linker if uses_entities else None, config)
         for index in track(range(len(records)), f"building windows for {records.path.name}", len(records)):
             builder.add_question(index, records[index])
         for name, values in builder.columns.items():

@@ -16,7 +16,7 @@ from tunebook.core.model.helpers import enable_recompute
 from tunebook.core.model.init import initialise_parameters
 from tunebook.core.model.parameters import group_of
 from tunebook.core.seeds import seeded
-from tunebook.core.weights.overlays import Overlay
+from tunebook.core.weights.overlays import load_overlays
 from tunebook.core.weights.source import Source
 
 from .config import Config
@@ -45,10 +45,7 @@ def load_model(config: Config, source: Source, pretrained: Pretrained, *, traini
         model = LukeForQuestionAnswering(model_config)
 
     lacking = _load_base(model, source)
-    overlaid: set[str] = set()
-    for overlay in map(Overlay, source.overlays):
-        overlay.load_into(model)
-        overlaid |= overlay.shapes.keys()
+    overlaid = load_overlays(model, source)
     if not training and "qa_outputs.weight" in lacking - overlaid:
         log.warning("%s has no answer head, so its answers are random until it is trained", source.name)
     new_groups = ("head", "entity_table", "entity_layers") if pretrained.warm_start else ("head",)

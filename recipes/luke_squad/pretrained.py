@@ -3,6 +3,7 @@
 import json
 import pickle
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,7 +14,7 @@ from transformers import AutoTokenizer, LukeConfig, LukeTokenizer
 from tunebook.core.console import log
 from tunebook.core.data.text_files import read_text
 from tunebook.core.errors import InputError
-from tunebook.core.files import read_json
+from tunebook.core.files import digest, read_json, write_json
 from tunebook.core.weights.load import read_config
 from tunebook.core.weights.source import Source, find_run_folder, local_or_downloaded, processor_folder, read_settings
 from tunebook.core.weights.tensor_files import TensorFiles
@@ -22,6 +23,7 @@ from . import archive
 from .config import Config
 from .entities import SPECIAL_ENTITIES, Vocabulary, new_vocabulary, parse_vocabulary
 
+ENTITY_FILE = "entity_vocab.json"
 DEFAULT_MENTION_LENGTH = 30
 NEW_TABLE_WIDTH = 256
 TOKEN_IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
@@ -44,6 +46,7 @@ class Pretrained:
     def has_entities(self) -> bool:
         return not self.entity_vocabulary.keys() <= set(SPECIAL_ENTITIES)
 
+    @cached_property
     def plain_tokenizer(self) -> Tokenizer:
         """Gives exact offsets, adds nothing, and spells out special tokens that occur in the text."""
         tokenizer = Tokenizer.from_str(
@@ -53,8 +56,16 @@ class Pretrained:
         tokenizer.no_padding()
         return tokenizer
 
-    def luke_tokenizer(self) -> LukeTokenizer:
-        """What plain transformers expects beside a LUKE model."""
+    @cached_property
+    def tokenizer_digest(self) -> str:
+        return digest(self._tokenizer_state())
+
+    def save_pretrained(self, folder: Path) -> None:
+        """The tokenizer's files, with the entity vocabulary where the hub's checkpoints have it."""
+        self._luke_tokenizer().save_pretrained(folder)
+        write_json(folder / ENTITY_FILE, self.entity_vocabulary)
+
+    def _luke_tokenizer(self) -> LukeTokenizer:
         model = self._tokenizer_state()["model"]
         present = [name for name in SPECIAL_ENTITIES if name in self.entity_vocabulary] or [*self.entity_vocabulary][:1]
         # Older vocabularies lack [MASK2], which the class insists on and question answering never uses.
@@ -109,7 +120,7 @@ def _load_tokenizer(folder: Path) -> Any:
 
 def _from_luke(config: Config, source: Source) -> Pretrained:
     tokenizer = _load_tokenizer(processor_folder(config, source))
-    path = source.folder / "entity_vocab.json"
+    path = source.folder / ENTITY_FILE
     vocabulary = (
         parse_vocabulary(read_text(path), str(path)) if path.is_file() else getattr(tokenizer, "entity_vocab", {})
     )

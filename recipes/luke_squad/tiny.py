@@ -6,10 +6,12 @@ from pathlib import Path
 from tokenizers import pre_tokenizers
 from transformers import LukeConfig, LukeModel, LukeTokenizer
 
+from tunebook.core.files import write_json
 from tunebook.core.seeds import seeded
 
 from .demo import CARGOES, FACTS, PORTS, SEAS
 from .entities import new_vocabulary
+from .pretrained import ENTITY_FILE
 
 SPECIAL_TOKENS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
 SPACE = "Ġ"  # how byte-level vocabularies spell it
@@ -45,3 +47,4 @@ def write_tiny(folder: Path) -> None:
     with seeded("tiny"):
         LukeModel(config, add_pooling_layer=False).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    write_json(folder / ENTITY_FILE, tokenizer.entity_vocab)

@@ -14,7 +14,7 @@ from tunebook.core.model.helpers import enable_recompute
 from tunebook.core.model.init import initialise_parameters
 from tunebook.core.seeds import seeded
 from tunebook.core.weights.load import read_config
-from tunebook.core.weights.overlays import Overlay, stored_name
+from tunebook.core.weights.overlays import load_overlays, stored_name
 from tunebook.core.weights.source import BASE_KEY, Source
 
 from .backbone import BLOCKS, HEAD, Backbone, load_backbone, own_classes
@@ -67,10 +67,7 @@ def load_model(config: Config, source: Source, classes: list[str], choice: Choic
         attach(Backbone(model), choice)
     added = {stored_name(name) for name in model.state_dict()} - from_backbone
 
-    overlaid: set[str] = set()
-    for overlay in map(Overlay, source.overlays):
-        overlay.load_into(model)
-        overlaid |= overlay.shapes.keys()
+    overlaid = load_overlays(model, source)
     if source.overlays and (absent := sorted(added - overlaid)):
         raise InputError(f"{source.name} lacks {some(absent)}")
     lacking = [name for name in model.state_dict() if stored_name(name) in set(missing) - overlaid]

@@ -1,0 +1,8 @@
+import pytest
+
+from tunebook.core.console import log_to_console
+
+
+@pytest.fixture(autouse=True)
+def console_log():
+    log_to_console()

@@ -1,0 +1,92 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tunebook.core.cli.launch import plan_launch
+from tunebook.core.errors import InputError
+from tunebook.core.hardware import device, dtype
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+
+
+@pytest.fixture
+def devices(monkeypatch):
+    """Pretends to have these devices. torch knows the name `npu` only once torch_npu is imported."""
+
+    def pretend(**counts):
+        monkeypatch.setattr(device, "device_count", lambda kind: {"cpu": 1, **counts}.get(kind, 0))
+        monkeypatch.setattr("tunebook.core.cli.launch.device_count", device.device_count)
+        fake_torch = SimpleNamespace(device=lambda kind, index=None: SimpleNamespace(type=kind, index=index))
+        monkeypatch.setattr(device, "torch", fake_torch)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [({"npu": 2, "cuda": 2, "mps": 1}, "npu"), ({"cuda": 2, "mps": 1}, "cuda"), ({"mps": 2}, "mps"), ({}, "cpu")],
+)
+def test_the_order_of_devices_and_the_local_rank(devices, monkeypatch, counts, expected):
+    devices(**counts)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert vars(device.resolve_device()) == {"type": expected, "index": 1 if counts else None}
+
+
+def test_the_flag_overrides_and_a_missing_device_is_an_error(devices):
+    devices(npu=8, cuda=2)
+    assert vars(device.resolve_device("cuda:1")) == {"type": "cuda", "index": 1}
+    for requested, cause in [
+        ("cuda:2", "sees 2 cuda"),
+        ("mps", "sees 0 mps"),
+        ("tpu", "takes npu"),
+        ("cuda:x", "takes npu"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            device.resolve_device(requested)
+
+
+def test_default_device_map(devices, monkeypatch):
+    devices(cuda=1)
+    assert device.default_device_map(CUDA) == "cuda:0"
+    devices(cuda=4)
+    assert device.default_device_map(CUDA) == "auto" and device.default_device_map(CPU) == "cpu"
+    assert device.default_device_map(CUDA, sharded=True) is None
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert device.default_device_map(CUDA) == "cuda:0"
+    with monkeypatch.context() as patch:
+        patch.setenv("ACCELERATE_USE_FSDP", "true")
+        assert device.default_device_map(CUDA) is None
+    monkeypatch.setattr("transformers.integrations.is_deepspeed_zero3_enabled", lambda: True)
+    assert device.default_device_map(CUDA) is None
+
+
+@pytest.mark.parametrize(
+    ("flag", "where", "stored", "has_bf16", "expected"),
+    [
+        ("fp16", CUDA, torch.float32, True, torch.float16),
+        (None, CUDA, torch.float32, True, torch.float32),
+        (None, CUDA, torch.float16, True, torch.float16),
+        (None, CUDA, None, True, torch.bfloat16),
+        (None, CUDA, None, False, torch.float16),
+        (None, CUDA, torch.bfloat16, False, torch.float16),
+        (None, CPU, torch.bfloat16, True, torch.float32),
+        ("bf16", CPU, None, True, torch.bfloat16),
+    ],
+)
+def test_dtype(monkeypatch, flag, where, stored, has_bf16, expected):
+    monkeypatch.setattr(dtype, "supports_bf16", lambda _: has_bf16)
+    assert dtype.resolve_dtype(flag, where, stored) == expected
+
+
+def test_a_launch_takes_every_accelerator_unless_told_otherwise(devices, monkeypatch):
+    devices(npu=8)
+    assert [plan_launch(name).processes for name in (None, "npu:3", "cpu")] == [8, 1, 1]
+    for name, value, cause in [
+        ("NPUS_PER_NODE", "9", "npu:8"),
+        ("NNODES", "2", "MASTER_ADDR"),
+        ("NNODES", "two", "whole number"),
+    ]:
+        with monkeypatch.context() as patch, pytest.raises(InputError, match=cause):
+            patch.setenv(name, value)
+            plan_launch(None)

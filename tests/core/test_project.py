@@ -1,0 +1,66 @@
+"""The rules of the layout, and the first-use install."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tests.helpers import ROOT
+
+
+def test_core_names_no_model_and_recipes_import_no_other_recipe():
+    for path in ROOT.glob("core/**/*.py"):
+        assert not re.search(r"glm|deepseek|luke|dinov2|\bvit\b", path.read_text(), re.IGNORECASE), path
+    for path in ROOT.glob("recipes/*/*.py"):
+        assert not re.search(r"tunebook\.recipes|from \.\.", path.read_text()), path
+
+
+def test_all_recipes_start_the_same_way():
+    assert len({path.read_text() for path in ROOT.glob("recipes/*/run.sh")}) == 1
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """The scripts, with a `python3` that makes an empty environment whose pip records its calls."""
+    for name in ("scripts/venv.sh", "tests/run.sh", "recipes/glm4v_moe/run.sh", "pyproject.toml"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    python = tmp_path / "bin/python3"
+    python.parent.mkdir()
+    python.write_text(
+        "#!/bin/bash\n"
+        'case "$1 $2" in\n'
+        '  "-Pc "*) exit 1 ;;\n'
+        '  "-m venv") mkdir -p "$3/bin"; cp "$0" "$3/bin/python"; cp "$0" "$3/bin/pip" ;;\n'
+        '  "-m pip") echo "PIP ${*: -1}"; touch "$(dirname "$0")/left-by-$PIP_STATUS"; exit "$PIP_STATUS" ;;\n'
+        '  "-P -m" | "-m nox") echo "RAN $*" ;;\n'
+        "esac\n"
+    )
+    python.chmod(0o755)
+
+    def run(script, pip_status=0):
+        variables = os.environ | {
+            "PATH": f"{python.parent}:{os.environ['PATH']}",
+            "PYTHON": "",
+            "PIP_STATUS": str(pip_status),
+        }
+        done = subprocess.run(["bash", tmp_path / script], env=variables, capture_output=True, text=True, check=False)
+        return done.stdout + done.stderr
+
+    return run
+
+
+def test_the_two_commands_share_one_environment_and_recover(checkout, tmp_path):
+    printed = checkout("recipes/glm4v_moe/run.sh", pip_status=130)
+    assert "installing tunebook" in printed and "RAN" not in printed
+    printed = checkout("recipes/glm4v_moe/run.sh")
+    assert "did not finish" in printed and "RAN -P -m tunebook" in printed
+    assert not (tmp_path / ".venv/bin/left-by-130").exists()
+
+    printed = checkout("tests/run.sh")
+    assert f"PIP {tmp_path}[dev]" in printed and "creating" not in printed and "RAN -m nox" in printed
+    assert "PIP" not in checkout("recipes/glm4v_moe/run.sh") + checkout("tests/run.sh")
+    (tmp_path / "pyproject.toml").write_text("changed")
+    assert "PIP" in checkout("recipes/glm4v_moe/run.sh")

@@ -1,0 +1,156 @@
+import itertools
+
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from tests.helpers import (
+    assert_same_training,
+    changed_tensors,
+    predictions,
+    read_json,
+    read_lines,
+    steps,
+    tensors,
+    write_lines,
+)
+
+GROUPS = {
+    "--freeze-tokenizer": ("sam_encoder",),
+    "--freeze-vis-encoder": ("vision_encoder", "query_768", "multi_modal_projector", "view_separator"),
+    "--freeze-decoder": ("language_model.embed_tokens", "language_model.layers"),
+    "--freeze-head": ("language_model.norm", "lm_head"),
+}
+FREEZINGS = [list(flags) for count in range(4) for flags in itertools.combinations(GROUPS, count)]
+VARIANTS = [*FREEZINGS, ["--lora-rank", "2", "--recompute"], ["--recompute"]]
+
+
+def name_of(flags):
+    return "run" + "".join(flags)
+
+
+@pytest.fixture(scope="module")
+def runs(ocr, job, pages, tmp_path_factory):
+    """Each variant in one process, and on two ranks with a stop and a resume in between."""
+    folder, on_two = tmp_path_factory.mktemp("runs"), []
+    for flags in VARIANTS:
+        evaluation = [] if flags else ["--eval-data-path", pages, "--eval-batch-size", 2]
+        ocr(job, flags, evaluation, "--save", folder / "one" / name_of(flags))
+        line = [job, flags, evaluation, "--save", folder / "two" / name_of(flags)]
+        on_two += [[*line, "--stop-at-step", 2], line]
+    ocr.on_ranks(2, *on_two)
+    return folder
+
+
+@pytest.mark.parametrize("flags", VARIANTS, ids=name_of)
+def test_two_resumed_ranks_match_one_process(runs, flags):
+    assert_same_training(runs / "one" / name_of(flags), runs / "two" / name_of(flags))
+
+
+@pytest.mark.parametrize("flags", FREEZINGS, ids=name_of)
+def test_exactly_the_unfrozen_groups_move(runs, base, flags):
+    parts = [part for flag, parts in GROUPS.items() if flag not in flags for part in parts]
+    expected = {name for name in tensors(base) if any(part in name for part in parts)}
+    assert changed_tensors(base, runs / "two" / name_of(flags) / "export") == expected
+
+
+def test_the_groups_cover_everything(ocr, job, tmp_path):
+    assert "nothing to train" in ocr.refuses(job, [*GROUPS], "--save", tmp_path)
+
+
+def test_an_unreached_table_is_named_at_the_end(runs):
+    assert "unchanged: model.vision_tower.query_1024_resolution.weight" in (runs / "two/run/train.log").read_text()
+
+
+def stock_inputs(processor, row, folder, answer=""):
+    text = processor.tokenizer.bos_token + "<image>\nFree OCR." + answer
+    return processor(images=Image.open(folder / row["image"]), text=text, return_tensors="pt")
+
+
+def test_the_first_loss_and_gradient_are_the_stock_models(runs, base, pages):
+    model, processor = AutoModelForImageTextToText.from_pretrained(base), AutoProcessor.from_pretrained(base)
+    total, count = 0, 0
+    for row, tiled in zip(read_lines(pages), (True, False), strict=False):
+        batch = stock_inputs(processor, row, pages.parent, row["text"] + processor.tokenizer.eos_token)
+        assert ("pixel_values_local" in batch) == tiled
+        labels = batch["input_ids"].clone()
+        labels[:, : stock_inputs(processor, row, pages.parent)["input_ids"].shape[1]] = -100
+        total, count = total + model(**batch, labels=labels).loss * (labels >= 0).sum(), count + (labels >= 0).sum()
+    (total / count).backward()
+    assert steps(runs / "two/run")[0] == pytest.approx((total / count).item(), abs=1e-5)
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
+    assert steps(runs / "two/run", "grad_norm")[0] == pytest.approx(norm, rel=1e-4)
+
+
+def test_generation_on_any_ranks_equals_the_stock_models(runs, pages):
+    export = runs / "two/run/export"
+    model, processor = AutoModelForImageTextToText.from_pretrained(export), AutoProcessor.from_pretrained(export)
+    expected = []
+    for row in read_lines(pages):
+        batch = stock_inputs(processor, row, pages.parent)
+        written = model.generate(**batch, max_new_tokens=5)[0, batch["input_ids"].shape[1] :]
+        expected.append(processor.decode(written).removesuffix(processor.tokenizer.eos_token))
+    assert predictions(runs / "one/run") == predictions(runs / "two/run") == expected
+    assert read_json(runs / "two/run/eval.json")["samples"] == 5
+
+
+def test_markup_survives_and_the_ban_stops_repeats(ocr, job, pages, tmp_path):
+
+    text = "<|ref|>a<|/ref|>" + "<td>" * 6
+    data = write_lines(tmp_path / "one.jsonl", [{"image": str(pages.parent / "3.png"), "text": text}])
+    flags = ["--data-path", data, "--eval-data-path", data, "--max-new-tokens", 12, "--lr", 5e-3]
+    ocr(job, flags, "--train-iters", 80, "--freeze-tokenizer", "--save", tmp_path / "run")
+    assert predictions(tmp_path / "run")[0].startswith("<|ref|>a<|/ref|><td><td><td>")
+    ocr(
+        "predict",
+        "--load",
+        tmp_path / "run",
+        "--images",
+        pages.parent / "3.png",
+        "--no-repeat-ngram-size",
+        2,
+        "--save",
+        tmp_path,
+    )
+    assert "<td><td>" in predictions(tmp_path)[0] and "<td><td><td>" not in predictions(tmp_path)[0]
+
+
+def test_a_command_line_for_mindspeed_mm(ocr, published, pages, tmp_path):
+
+    turns = [
+        {"role": "<|User|>", "content": "Free OCR.", "images": ["1.png"]},
+        {"role": "<|Assistant|>", "content": "hi"},
+    ]
+    data = write_lines(tmp_path / "output.jsonl", [{"id": n, "conversations": turns} for n in range(4)])
+    ocr(
+        ["--num-workers", "1", "--seed", "1234", "--no-shuffle", "--seq-length", "2048", "--micro-batch-size", "1", "--global-batch-size", "2"],
+        ["--train-iters", "2", "--lr", "1e-6", "--clip-grad", "0", "--warmup-ratio", "0", "--weight-decay", "1e-2", "--trust-remote-code"],
+        ["--profiling", "--log_tps", "--freeze-tokenizer", "--freeze-vis-encoder", "--freeze-decoder"],
+        ["--data-path", data, "--data-dir", pages.parent, "--processor-path", published[0], "--load", published[0]],
+        ["--save", tmp_path / "run"],
+    )
+    assert changed_tensors(published[0], tmp_path / "run/export") == {"lm_head.weight", "model.norm.weight"}
+
+
+@pytest.mark.parametrize("kind", ["lines", "pages"])
+def test_tiny_on_real_receipts(ocr, real_data, tmp_path, kind):
+    folder = real_data / "ocr/sroie"
+    flags = ["--data-path", folder / f"{kind}_train.jsonl", "--eval-data-path", folder / f"{kind}_test.jsonl"]
+    ocr(
+        "--load",
+        "tiny",
+        flags,
+        "--train-iters",
+        3,
+        "--lr",
+        3e-3,
+        "--max-new-tokens",
+        8,
+        "--no-eval-first",
+        "--save",
+        tmp_path,
+    )
+    assert steps(tmp_path)[-1] < steps(tmp_path)[0]
+    references = [row["reference"] for row in read_lines(tmp_path / "predictions.jsonl")]
+    assert references == [row["text"] for row in read_lines(folder / f"{kind}_test.jsonl")]

@@ -1,0 +1,134 @@
+"""Ways to run a recipe, and to read what it wrote."""
+
+import contextlib
+import importlib
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).parent.parent
+
+
+def command_line(arguments):
+    """Flattens lists, and keeps the run on the CPU with no loader workers unless the arguments say otherwise."""
+    flat = [str(part) for item in arguments for part in (item if isinstance(item, list) else [item])]
+    verb = flat[:1] if flat and not flat[0].startswith("-") else []
+    return [*verb, "--device", "cpu", "--num-workers", "0", *flat[len(verb) :]]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Recipe:
+    def __init__(self, name):
+        self.name = name
+        self.script = ROOT / "recipes" / name / "run.sh"
+
+    def __call__(self, *arguments, status=0):
+        """Runs in this process and returns what it printed."""
+        main = importlib.import_module(f"tunebook.recipes.{self.name}.__main__").main
+        printed = io.StringIO()
+        with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+            ended = main(command_line(arguments))
+        assert ended == status, printed.getvalue()
+        assert "Traceback" not in printed.getvalue()
+        return printed.getvalue()
+
+    def refuses(self, *arguments):
+        return self(*arguments, status=2)
+
+    def on_ranks(self, count, *command_lines):
+        """Runs each list of arguments in turn, on `count` gloo ranks."""
+        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
+        launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", ROOT / "tests/rank_worker.py"]
+        lines = json.dumps([command_line(line) for line in command_lines])
+        done = subprocess.run([*launcher, self.name, lines], capture_output=True, text=True, timeout=900, check=False)
+        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+        return done.stdout
+
+    def start(self, *arguments, script=None, cwd=None, **variables):
+        """Starts run.sh, with these environment variables."""
+        environment = os.environ | {"PYTHON": sys.executable} | {name: str(value) for name, value in variables.items()}
+        command = ["bash", script or self.script, *command_line(arguments)]
+        return subprocess.Popen(
+            command, env=environment, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    def shell(self, *arguments, status=0, **options):
+        return finish(self.start(*arguments, **options), status)
+
+
+def finish(process, status=0, timeout=600):
+    try:
+        printed = process.communicate(timeout=timeout)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, printed
+    assert "Traceback" not in printed, printed
+    return printed
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").split("\n") if line]
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def steps(run, key="loss"):
+    """One value per training step. Also checks that each step has exactly one line."""
+    lines = [line for line in read_lines(run / "metrics.jsonl") if "loss" in line]
+    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
+    return [line[key] for line in lines]
+
+
+def assert_same_training(run, other, tolerance=1e-4):
+    assert len(steps(run)) > 1
+    assert steps(run) == pytest.approx(steps(other), abs=tolerance)
+    assert steps(run, "grad_norm") == pytest.approx(steps(other, "grad_norm"), rel=10 * tolerance, abs=tolerance)
+
+
+def predictions(folder):
+    return [row["prediction"] for row in read_lines(folder / "predictions.jsonl")]
+
+
+def tensors(folder):
+    found = {
+        name: value for file in sorted(Path(folder).glob("*.safetensors")) for name, value in load_file(file).items()
+    }
+    assert found, f"no weights in {folder}"
+    return found
+
+
+def changed_tensors(before, after):
+    """The names whose bits differ between two folders that hold the same names."""
+    old, new = tensors(before), tensors(after)
+    assert {name: (value.shape, value.dtype) for name, value in old.items()} == {
+        name: (value.shape, value.dtype) for name, value in new.items()
+    }
+    return {name for name in old if not torch.equal(old[name], new[name])}
+
+
+def noise(path, width, height, seed=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)).save(path)
+    return path

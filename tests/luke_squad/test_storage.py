@@ -1,0 +1,141 @@
+"""Staging, against an S3 server on loopback."""
+
+import shutil
+import threading
+
+import fsspec
+import pytest
+from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import WSGIRequestHandler, make_server
+
+from tests.helpers import changed_tensors, read_json, steps
+from tunebook.core.storage import remote
+
+
+class QuietHandler(WSGIRequestHandler):
+    def log(self, *args):
+        pass
+
+
+class Store:
+    """moto's S3 behind a switch: from the first upload whose path holds `fail_from`, `failures` requests fail."""
+
+    def __init__(self):
+        self.app = DomainDispatcherApplication(create_backend_app)
+        self.fail_from, self.failures, self.is_down, self.requests = None, 0, False, []
+
+    def __call__(self, environ, start_response):
+        method, path = environ["REQUEST_METHOD"], environ["PATH_INFO"]
+        self.requests.append((method, path))
+        if self.fail_from and method == "PUT" and self.fail_from in path:
+            self.fail_from, self.is_down = None, True
+        if self.is_down and self.failures:
+            self.failures -= 1
+            start_response("503 Service Unavailable", [("Content-Length", "0"), ("Connection", "close")])
+            return [b""]
+        return self.app(environ, start_response)
+
+
+@pytest.fixture
+def store(monkeypatch, tmp_path, base, voyages):
+    store = Store()
+    server = make_server("127.0.0.1", 0, store, threaded=True, request_handler=QuietHandler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.port}"
+    variables = {"S3_ENDPOINT": endpoint, "AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
+    variables |= {"AWS_DEFAULT_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
+    for name, value in (variables | {"TUNEBOOK_CACHE": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(remote, "SECONDS_BEFORE_RETRY", (0.01, 0.01))
+
+    store.bucket = f"bucket-{server.port}"
+    store.files = fsspec.filesystem("s3", endpoint_url=endpoint, use_listings_cache=False)
+    store.files.mkdir(store.bucket)
+    store.files.put(str(base), f"{store.bucket}/model", recursive=True)
+    store.files.put(str(voyages), f"{store.bucket}/data/train.json")
+    url = f"s3://{store.bucket}"
+    store.flags = ["--checkpoint_url", f"{url}/model", "--data_url", f"{url}/data", "--train_url", f"{url}/out"]
+    store.flags += [
+        "--data-path",
+        "train.json",
+        "--eval-data-path",
+        "train.json",
+        "--train-iters",
+        6,
+        "--save-interval",
+        2,
+    ]
+    store.uploaded = lambda: {name.partition("/out/")[2] for name in store.files.find(f"{store.bucket}/out")}
+    yield store
+    server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def local(luke, base, voyages, tmp_path_factory):
+    run = tmp_path_factory.mktemp("local")
+    luke("--load", base, "--data-path", voyages, "--train-iters", 6, "--save", run)
+    return run
+
+
+def test_a_job_resumes_on_a_new_machine(luke, store, local, tmp_path):
+    luke(store.flags, "--stop-at-step", 3, "--save", tmp_path / "first")
+    shutil.rmtree(tmp_path / "cache")
+    commands = [
+        "--pre-command",
+        'test -f "$TUNEBOOK_DATA/train.json"',
+        "--post-command",
+        'echo done > "$TUNEBOOK_SAVE/note"',
+    ]
+    assert "resuming after step 3" in luke(store.flags, commands, "--save", tmp_path / "second")
+    assert steps(tmp_path / "second") == steps(local)
+
+    store.files.get(f"{store.bucket}/out", str(tmp_path / "copy"), recursive=True)
+    assert not changed_tensors(tmp_path / "copy/export", local / "export")
+    assert {"note", "eval.json", "export/config.json"} <= read_json(tmp_path / "copy/uploaded.json")["files"].keys()
+    assert sorted(path.name for path in (tmp_path / "copy/checkpoints").iterdir()) == ["step-4", "step-6"]
+
+    url = f"s3://{store.bucket}"
+    luke("eval", "--checkpoint-url", f"{url}/out", "--data-url", f"{url}/data/train.json", "--save", tmp_path / "eval")
+    assert read_json(tmp_path / "eval/eval.json") == read_json(tmp_path / "second/eval.json")
+
+
+def test_two_ranks_download_once(luke, store, tmp_path):
+    luke.on_ranks(2, [store.flags, "--save", tmp_path / "run"])
+    assert store.requests.count(("GET", f"/{store.bucket}/model/model.safetensors")) == 1
+    assert {"checkpoints/step-6/__0_0.distcp", "checkpoints/step-6/__1_0.distcp", "uploaded.json"} <= store.uploaded()
+
+
+def test_a_short_outage_is_retried(luke, store, tmp_path):
+    store.fail_from, store.failures = "step-4/__0_0", 2
+    printed = luke(store.flags, "--save", tmp_path / "run")
+    assert "trying again" in printed and "upload failed" not in printed and "uploaded.json" in store.uploaded()
+
+
+@pytest.mark.parametrize(("fail_from", "resumes_after"), [("step-4/__0_0", 2), ("export/model.safetensors", 6)])
+def test_an_outage_in_mid_upload_loses_nothing(luke, store, local, tmp_path, fail_from, resumes_after):
+    store.fail_from, store.failures = fail_from, 10**6
+    printed = luke(store.flags, "--save", tmp_path / "run", status=1)
+    assert "error: the upload failed" in printed and f"still in {tmp_path / 'run'}" in printed
+    assert not changed_tensors(tmp_path / "run/export", local / "export") and (tmp_path / "run/eval.json").exists()
+
+    store.is_down = False
+    assert not store.uploaded() & {"uploaded.json", "export/config.json", "eval.json"}
+    assert f"resuming after step {resumes_after}" in luke(store.flags, "--save", tmp_path / "elsewhere")
+    assert not changed_tensors(tmp_path / "elsewhere/export", local / "export") and "uploaded.json" in store.uploaded()
+
+
+def test_bad_places_are_refused(luke, store, tmp_path):
+    url = f"s3://{store.bucket}"
+    assert "nothing there" in luke.refuses(store.flags, "--data-url", f"{url}/absent", "--save", tmp_path / "run")
+    assert "is not a run" in luke.refuses(store.flags, "--train-url", f"{url}/model", "--save", tmp_path / "run")
+    assert "status 3" in luke(store.flags, "--pre-command", "exit 3", "--save", tmp_path / "run", status=1)
+
+
+def test_obs_is_addressed_by_host_and_without_checksums(luke, monkeypatch):
+    monkeypatch.setenv("S3_ENDPOINT", "127.0.0.1:1")
+    options = remote.s3_options("obs")
+    assert options["endpoint_url"] == "https://127.0.0.1:1"
+    assert options["config_kwargs"]["s3"] == {"addressing_style": "virtual"}
+    assert options["config_kwargs"]["request_checksum_calculation"] == "when_required"
+    monkeypatch.delenv("S3_ENDPOINT")
+    assert "S3_ENDPOINT" in luke.refuses("--load", "tiny", "--data-url", "obs://bucket/data")

@@ -1,0 +1,188 @@
+import shlex
+
+import pytest
+import torch
+from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+
+from tests.helpers import (
+    assert_same_training,
+    changed_tensors,
+    predictions,
+    read_json,
+    read_lines,
+    steps,
+    tensors,
+    write_lines,
+)
+from tunebook.core.weights.source import find_source
+from tunebook.recipes.luke_squad.config import Config
+from tunebook.recipes.luke_squad.data import open_windows
+from tunebook.recipes.luke_squad.model import load_model, span_logits, span_loss
+from tunebook.recipes.luke_squad.pretrained import describe_pretrained
+from tunebook.recipes.luke_squad.trainer import undo_bias_correction
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def demo(luke, tmp_path_factory):
+    run = tmp_path_factory.mktemp("demo")
+    return run, luke("--save", run)
+
+
+def test_demo_learns_and_answers_the_suggested_question(luke, demo, tmp_path):
+    run, printed = demo
+    assert read_json(run / "eval.json")["f1"] >= 90 and read_lines(run / "metrics.jsonl")[0]["eval/f1"] < 40
+    assert "3.0 entities per window" in printed
+    luke(shlex.split(printed.splitlines()[-1])[2:], "--save", tmp_path)
+    assert predictions(tmp_path) == ["Oslo"]
+
+
+def test_entities_change_the_outputs(luke, demo, tmp_path):
+    run, _ = demo
+    flags = ["eval", "--load", run, "--eval-data-path", run / "demo-data/test.json", "--eval-batch-size", 64]
+    luke(flags, "--save", tmp_path / "with")
+    luke(flags, "--save", tmp_path / "without", "--no-entities")
+    trained, same, other = (
+        torch.tensor([spans[0]["score"] for spans in read_json(folder / "nbest.json").values()])
+        for folder in (run, tmp_path / "with", tmp_path / "without")
+    )
+    assert torch.allclose(same, trained, atol=1e-4) and (other - trained).abs().mean() > 0.05
+
+
+def test_plain_transformers_loads_the_export_and_agrees(demo):
+    run, _ = demo
+    model, report = AutoModelForQuestionAnswering.from_pretrained(run / "export", output_loading_info=True)
+    tokenizer = AutoTokenizer.from_pretrained(run / "export")
+    assert not any(report.values())
+    paragraph = read_json(run / "demo-data/test.json")["data"][0]["paragraphs"][0]
+    context = paragraph["context"]
+    found = sorted((context.index(title), title) for title in tokenizer.entity_vocab if title in context)
+    entities = {
+        "entities_pair": [title for _, title in found],
+        "entity_spans_pair": [(at, at + len(title)) for at, title in found],
+    }
+    for question in paragraph["qas"]:
+        output = model(
+            **tokenizer(question["question"], context, entities=[], entity_spans=[], **entities, return_tensors="pt")
+        )
+        best = read_json(run / "nbest.json")[question["id"]][0]["score"]
+        assert (output.start_logits.max() + output.end_logits.max()).item() == pytest.approx(best, abs=1e-4)
+
+
+def test_the_loss_ignores_padding_and_is_the_stock_one(base, voyages):
+    config, source = Config(device="cpu"), find_source(str(base))
+    pretrained = describe_pretrained(config, source)
+    dataset = open_windows(voyages, pretrained, config, training=True)
+    model = load_model(config, source, pretrained, training=True).model.eval()
+    windows = [dataset.load(index, 0) for index in range(12)]
+    windows[1].entities = windows[1].entities[:0]
+    assert len({window.tokens for window in windows}) > 1
+
+    expected = 0
+    for window in windows:
+        inputs, targets = dataset.collate([window], CPU)
+        expected += model(**inputs, start_positions=targets[0], end_positions=targets[1]).loss
+    inputs, targets = dataset.collate(windows, CPU)
+    torch.testing.assert_close(span_loss(span_logits(model, inputs), targets), expected)
+
+
+@pytest.fixture(scope="module")
+def runs(luke, job, voyages, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    flags = [*job, "--eval-data-path", voyages, "--eval-batch-size", 11]
+    luke(flags, "--save", folder / "one")
+    luke.on_ranks(
+        2,
+        [flags, "--save", folder / "two"],
+        [flags, "--micro-batch-size", 1, "--recompute", "--save", folder / "accumulated"],
+        [flags, "--global-batch-size", 22, "--data-path", one_question(folder), "--save", folder / "idle rank"],
+    )
+    luke(flags, "--global-batch-size", 22, "--data-path", folder / "single.jsonl", "--save", folder / "single")
+    return folder
+
+
+def one_question(folder):
+    row = {"question": "Where?", "context": "In Oslo.", "answers": {"text": ["Oslo"], "answer_start": [3]}}
+    return write_lines(folder / "single.jsonl", [row])
+
+
+@pytest.mark.parametrize(("one", "two"), [("one", "two"), ("one", "accumulated"), ("single", "idle rank")])
+def test_two_ranks_match_one(runs, one, two):
+    assert_same_training(runs / one, runs / two)
+    assert predictions(runs / one) == predictions(runs / two) and len(predictions(runs / two)) == 12
+
+
+def test_the_entity_table_stays_bit_identical(runs, base):
+
+    before, after = tensors(base), tensors(runs / "two/export")
+    unchanged = {name for name in before if torch.equal(before[name], after[f"luke.{name}"])}
+    assert "entity_embeddings.entity_embeddings.weight" in unchanged
+    assert not any("layer.0" in name or "dense" in name for name in unchanged if name.endswith("weight"))
+
+
+def test_resuming_with_dropout_is_exact(luke, job, tmp_path):
+    flags = [*job, "--dropout", 0.2, "--num-workers", 1]
+    luke(flags, "--save", tmp_path / "whole")
+    luke(flags, "--save", tmp_path / "parts", "--stop-at-step", 1)
+    luke("export", "--load", tmp_path / "parts", "--save", tmp_path / "early")
+    luke(flags, "--save", tmp_path / "parts")
+    assert steps(tmp_path / "whole") == steps(tmp_path / "parts")
+    assert not changed_tensors(tmp_path / "whole/export", tmp_path / "parts/export")
+    assert changed_tensors(tmp_path / "early", tmp_path / "parts/export")
+    assert read_json(tmp_path / "whole/export/config.json")["hidden_dropout_prob"] == 0.2
+
+
+@pytest.mark.parametrize("preset", ["base", "large"])
+def test_published_presets_run(luke, job, tmp_path, preset):
+    luke("--config", preset, job, "--dtype", "bf16", "--save", tmp_path)
+    settings = read_json(tmp_path / "args.json")["settings"]
+    assert (settings["adam_beta2"], settings["bias_correction"], settings["clip_grad"]) == (0.98, False, 0)
+
+
+def test_the_rate_factor_gives_adam_without_bias_correction():
+    config, weight = Config(adam_beta2=0.98), torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    optimizer = torch.optim.AdamW([weight], betas=(0.9, 0.98), eps=1e-12, weight_decay=0)
+    expected, mean, square = torch.zeros_like(weight), 0, 0
+    for step in range(1, 6):
+        weight.grad = torch.tensor([step, -1, 0.3 * step**2], dtype=torch.float64)
+        optimizer.param_groups[0]["lr"] = 0.1 * undo_bias_correction(step, config)
+        optimizer.step()
+        mean, square = 0.9 * mean + 0.1 * weight.grad, 0.98 * square + 0.02 * weight.grad**2
+        expected -= 0.1 * mean / square.sqrt()
+    torch.testing.assert_close(weight.detach(), expected)
+
+
+def test_unanswerable_questions(luke, demo, tmp_path):
+    run, _ = demo
+    rows = []
+    for paragraph in read_json(run / "demo-data/train.json")["data"][0]["paragraphs"][:100]:
+        asked = paragraph["qas"][0]
+        rows.append(asked | {"context": paragraph["context"]})
+        rows.append(
+            {"id": asked["id"] + "-no", "question": "Who paid?", "context": paragraph["context"], "answers": []}
+        )
+    data = write_lines(tmp_path / "v2.jsonl", rows)
+    luke(
+        "--load",
+        run,
+        "--data-path",
+        data,
+        "--eval-data-path",
+        data,
+        "--epochs",
+        4,
+        "--lr",
+        1e-3,
+        "--save",
+        tmp_path / "run",
+    )
+    scores = read_json(tmp_path / "run/eval.json")
+    assert scores["no_answer_f1"] > 90 and scores["has_answer_f1"] > 90 and scores["best_f1"] >= scores["f1"]
+    assert read_json(tmp_path / "run/null_odds.json").keys() == read_json(tmp_path / "run/predictions.json").keys()
+
+    flags = ["eval", "--load", tmp_path / "run", "--eval-data-path", data, "--save", tmp_path]
+    luke(flags, "--no-answer-threshold", 1e6)
+    assert read_json(tmp_path / "eval.json")["no_answer_f1"] == 0
+    luke(flags, "--no-answer-threshold", scores["best_f1_threshold"])
+    assert read_json(tmp_path / "eval.json")["f1"] == pytest.approx(scores["best_f1"])
