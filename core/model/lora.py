@@ -46,7 +46,7 @@ def choose_lora(
     settings = LoraConfig(
         r=config.lora_rank,
         lora_alpha=config.lora_alpha or 2 * config.lora_rank,
-        # Whole names: given a pattern for a model with experts, peft keeps only its last parts and adapts the tower too.
+        # Whole names: for a model with experts, peft cuts a pattern down to its last part and adapts the tower too.
         target_modules=[name for name, _ in model.named_modules() if re.fullmatch(modules, name)],
         target_parameters=parameters,
         base_model_name_or_path=source.name,

@@ -207,7 +207,7 @@ def export_tuned_weights(
     description_file, weights_file = PEFT_FILES if is_peft else TUNED_FILES
     tensors = tuned.model.state_dict(keep_vars=True)
     keys = peft_keys(tuned.model) if is_peft else {}
-    names = {keys.get(name, name): name for name in tensors if stored_name(name) in tuned.names}
+    names = {keys.get(name, stored_name(name)): name for name in tensors if stored_name(name) in tuned.names}
     infos = {key: TensorInfo(tuple(tensors[name].shape), torch.float32) for key, name in names.items()}
 
     def write(partial: Path, fetch: Fetch) -> None:

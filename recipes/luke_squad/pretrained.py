@@ -62,25 +62,19 @@ class Pretrained:
 
     def save_pretrained(self, folder: Path) -> None:
         """The tokenizer's files, with the entity vocabulary where the hub's checkpoints have it."""
-        self._luke_tokenizer().save_pretrained(folder)
-        write_json(folder / ENTITY_FILE, self.entity_vocabulary)
-
-    def _luke_tokenizer(self) -> LukeTokenizer:
+        # Older vocabularies lack [MASK2], which the tokenizer insists on and question answering never uses.
+        stand_in = self.entity_vocabulary.get("[MASK]", 0)
+        absent = [name for name in SPECIAL_ENTITIES if name not in self.entity_vocabulary]
+        entities = self.entity_vocabulary | dict.fromkeys(absent, stand_in)
         model = self._tokenizer_state()["model"]
-        present = [name for name in SPECIAL_ENTITIES if name in self.entity_vocabulary] or [*self.entity_vocabulary][:1]
-        # Older vocabularies lack [MASK2], which the class insists on and question answering never uses.
-        specials = {
-            f"entity_{name.strip('[]').lower()}_token": name if name in present else present[-1]
-            for name in SPECIAL_ENTITIES
-        }
-        return LukeTokenizer(
+        LukeTokenizer(
             vocab=model["vocab"],
             merges=[tuple(pair) for pair in model["merges"]],
-            entity_vocab=self.entity_vocabulary,
+            entity_vocab=entities,
             max_mention_length=self.max_mention_length,
             add_prefix_space=getattr(self.tokenizer, "add_prefix_space", False),
-            **specials,
-        )
+        ).save_pretrained(folder)
+        write_json(folder / ENTITY_FILE, entities)
 
     def _tokenizer_state(self) -> dict[str, Any]:
         return dict(json.loads(self.tokenizer.backend_tokenizer.to_str()))

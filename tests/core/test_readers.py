@@ -51,7 +51,10 @@ def test_json_in_any_form(tmp_path_factory, rows, form, encoding, ending):
 def test_csv_in_any_form(tmp_path_factory, rows, delimiter, encoding, ending, titled):
     path = tmp_path_factory.getbasetemp() / "rows.csv"
     with path.open("w", encoding=encoding, newline=ending) as file:
-        lines = [["Every image, with text"], []] * titled + [[" Image", "TEXT "], *(row.values() for row in rows)]
+        lines = [["Every image, with text"], []] * titled + [
+            [" Image", "TEXT "],
+            *([row["image"], row["text"]] for row in rows),
+        ]
         csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows(lines)
     assert read_all(path, ["image", "text"]) == rows
 
@@ -80,7 +83,7 @@ def test_bad_files_name_the_place_and_the_cause(tmp_path, name, content, cause):
 
 @pytest.mark.parametrize("array", [False, True])
 def test_large_files_are_indexed_not_held(tmp_path, array):
-    rows, path = [{"n": n, "text": "x" * 4000} for n in range(10_000)], tmp_path / "large.json"
+    rows, path = [{"n": n, "text": "x" * 4000} for n in range(20_000)], tmp_path / "large.json"
     path.write_text(json.dumps(rows)) if array else write_lines(path, rows)
     tracemalloc.start()
     records = Records(open_rows(path), dict, "stop")

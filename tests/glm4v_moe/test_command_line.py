@@ -1,5 +1,6 @@
 """The behaviour that core gives every recipe, seen through this one."""
 
+import resource
 import shutil
 import signal
 import subprocess
@@ -30,7 +31,8 @@ def plain(glm, job, tmp_path_factory):
 
 def test_help_does_not_import_torch():
     for recipe in ROOT.glob("recipes/*/__main__.py"):
-        code = f"import sys; from tunebook.recipes.{recipe.parent.name}.__main__ import main; main(['--help']); sys.exit('torch' in sys.modules)"
+        code = f"import sys; from tunebook.recipes.{recipe.parent.name}.__main__ import main; "
+        code += "main(['--help']); sys.exit('torch' in sys.modules)"
         done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
         assert done.returncode == 0 and "--global-batch-size" in done.stdout
 
@@ -188,8 +190,6 @@ def test_a_damaged_checkpoint_falls_back_on_the_one_before(glm, job, plain, tmp_
 
 
 def test_a_full_disk_keeps_the_checkpoint_before(glm, job, plain, tmp_path):
-    import resource
-
     glm(job, "--stop-at-step", 2, "--keep-checkpoints", 1, "--save", tmp_path)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))

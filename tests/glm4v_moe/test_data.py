@@ -10,6 +10,7 @@ from transformers import AutoProcessor
 from tests.glm4v_moe import stock
 from tests.helpers import noise, read_json, read_lines, steps, write_lines
 from tunebook.core.data.rows import Rows, open_rows
+from tunebook.core.data.video import read_video
 from tunebook.recipes.glm4v_moe.chat import CONTROL_TOKENS
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.data import Conversations
@@ -84,8 +85,6 @@ def test_tokens_pixels_and_positions_are_the_stock_ones(base, chats):
 
 
 def test_a_video_gives_the_stock_loss(glm, base, real_data, tmp_path):
-    from tunebook.core.data.video import read_video
-
     path = real_data / "chat/llama_factory/mllm_demo_data/3.mp4"
     data = write_lines(tmp_path / "video.jsonl", [chat("<video>What?", videos=[str(path)])])
     glm("--load", base, "--data-path", data, "--video-max-frames", 6, "--save", tmp_path / "run")
@@ -93,7 +92,8 @@ def test_a_video_gives_the_stock_loss(glm, base, real_data, tmp_path):
     model, processor = stock.load(base)
     video = read_video(path, 2, 6, 2)
     assert len(video.indices) == 6 and video.indices[-1] == video.total_frames - 1
-    text = "[gMASK]<sop><|user|>\n<|begin_of_video|><|video|><|end_of_video|>What?<|assistant|>\n<think></think>\nYes<|user|>"
+    text = "[gMASK]<sop><|user|>\n<|begin_of_video|><|video|><|end_of_video|>What?"
+    text += "<|assistant|>\n<think></think>\nYes<|user|>"
     metadata = {"total_num_frames": video.total_frames, "fps": video.fps, "frames_indices": video.indices}
     batch = processor(
         text=[text], videos=[video.frames], video_metadata=[metadata], do_sample_frames=False, return_tensors="pt"
