@@ -26,7 +26,7 @@ def typecheck(session: nox.Session) -> None:
 
 def add_test_session(name: str) -> None:
     def run_tests(session: nox.Session) -> None:
-        session.run(sys.executable, "-m", "pytest", f"tests/{name}", *session.posargs)
+        session.run(sys.executable, "-m", "pytest", f"tests/{name}", "-m", "not scale", *session.posargs)
 
     run_tests.__doc__ = f"The tests in tests/{name}."
     nox.session(name=name)(run_tests)
@@ -35,3 +35,9 @@ def add_test_session(name: str) -> None:
 for folder in ["core", *RECIPES]:
     if (ROOT / "tests" / folder).is_dir():
         add_test_session(folder)
+
+
+@nox.session(default=False)
+def scale(session: nox.Session) -> None:
+    """The slow proofs: four ranks, a checkpoint of 2 GB, 128 fake ranks, and many kills."""
+    session.run(sys.executable, "-m", "pytest", "tests", "-m", "scale", "-rP", *session.posargs)

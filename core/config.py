@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from tunebook.core.errors import InputError
+from tunebook.core.model.mesh import Mesh
 
 Attention = Literal["eager", "sdpa", "flash_attn"]
 DtypeName = Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"]
@@ -188,8 +189,35 @@ class LanguageConfig(RunConfig):
     merge: bool = False
     """For `export`: fold the adapters into the base model's weights."""
 
+    shard_size: int | None = None
+    """Ranks that share one copy of the model; the groups replicate it (default: all). Usually a node's devices."""
+    ep_size: int = 1
+    """Ranks that divide each layer's experts between them, and exchange tokens instead of weights."""
+    cpu_offload: bool = False
+    """Keep the shards, their gradients and the optimizer on the host."""
+    reshard_after_forward: bool = True
+    """Free each layer's gathered weights after its forward pass, and gather them again for the backward."""
+    prefetch: int = 0
+    """Gather this many layers ahead; 0 leaves it to FSDP2, which overlaps one."""
+
+    world_size: int | None = None
+    """For `plan`: the number of devices."""
+    device_memory_gib: float | None = None
+    """For `plan`: the memory of each."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_at_least(2, "seq_length")
         self.require_at_least(1, "max_new_tokens")
-        self.require_at_least(0, "lora_rank", "lora_alpha")
+        self.require_at_least(0, "lora_rank", "lora_alpha", "prefetch", "device_memory_gib")
+        self.require_at_least(1, "shard_size", "ep_size", "world_size")
+
+    def mesh(self, world_size: int) -> Mesh:
+        return Mesh(
+            world_size,
+            self.shard_size or world_size,
+            self.ep_size,
+            self.cpu_offload,
+            self.reshard_after_forward,
+            self.prefetch,
+        )

@@ -52,12 +52,7 @@ class Recipe:
 
     def on_ranks(self, count, *command_lines):
         """Runs each list of arguments in turn, on `count` gloo ranks."""
-        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
-        launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", ROOT / "tests/rank_worker.py"]
-        lines = json.dumps([command_line(line) for line in command_lines])
-        done = subprocess.run([*launcher, self.name, lines], capture_output=True, text=True, timeout=900, check=False)
-        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
-        return done.stdout
+        return torchrun(count, "tests.rank_worker", self.name, json.dumps([*map(command_line, command_lines)]))
 
     def start(self, *arguments, script=None, cwd=None, **variables):
         """Starts run.sh, with these environment variables."""
@@ -69,6 +64,14 @@ class Recipe:
 
     def shell(self, *arguments, status=0, **options):
         return finish(self.start(*arguments, **options), status)
+
+
+def torchrun(count, module, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", module, *map(str, arguments)]
+    done = subprocess.run(launcher, cwd=ROOT, capture_output=True, text=True, timeout=900, check=False)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done.stdout
 
 
 def finish(process, status=0, timeout=600):

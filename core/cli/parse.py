@@ -43,7 +43,7 @@ def parse(config_type: type[C], verbs: Sequence[str], argv: Sequence[str], folde
 
     if verb == "train" and not is_demo and not config.has_data:
         raise InputError("--load needs --data-path. Give neither to run the demo")
-    if config.save is None and verb != "export":
+    if config.save is None and verb not in ("export", "plan"):
         suffix = "-demo" if is_demo else "" if verb == "train" else f"-{verb}"
         config = dataclasses.replace(config, save=Path("runs") / f"{folder.name}{suffix}")
     return verb, config

@@ -9,6 +9,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from tunebook.core.hardware import ranks
 from tunebook.core.language.samples import STAND_IN, TextSample, media_inputs, position_ids
+from tunebook.core.model.parallel import compute_device
 
 # Takes the tokens written so far [B, n] and the next scores [B, V]; transformers' logits processors fit.
 ScoreFilter = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -30,7 +31,7 @@ def generate(
     score_filter: ScoreFilter | None = None,
 ) -> list[Generated]:
     """Continues each sample's prompt. Every rank must call this, inside `evaluating`."""
-    device, stops = model.device, sorted(stop_tokens)
+    device, stops = compute_device(model), sorted(stop_tokens)
 
     def left_padded(rows: list[torch.Tensor], value: int = 0) -> torch.Tensor:
         return pad_sequence(rows, batch_first=True, padding_value=value, padding_side="left").to(device)

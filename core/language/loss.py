@@ -9,6 +9,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from tunebook.core.language.samples import TextSample, media_inputs, position_ids
+from tunebook.core.model.parallel import compute_device
 
 LOGITS_PER_CHUNK = 2**25
 
@@ -81,7 +82,7 @@ def packed_inputs(samples: Sequence[TextSample], device: torch.device, dtype: to
 
 def next_token_loss(model: PreTrainedModel, samples: Sequence[TextSample], dtype: torch.dtype) -> torch.Tensor:
     """The summed loss. A sample's tokens weigh `sample.count` together: one each, or one in all."""
-    device = model.device
+    device = compute_device(model)
     target_at = torch.cat([sample.supervised for sample in samples]).nonzero().flatten()
     targets = torch.cat([sample.input_ids for sample in samples])[target_at]
     per_token = [sample.supervised * (sample.count / max(1, int(sample.supervised.sum()))) for sample in samples]

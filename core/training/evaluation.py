@@ -13,7 +13,7 @@ from tunebook.core.console import log
 from tunebook.core.errors import InputError
 from tunebook.core.files import write_json, write_json_lines
 from tunebook.core.hardware import ranks
-from tunebook.core.model.parallel import mixed_precision, reshard
+from tunebook.core.model.parallel import compute_device, mixed_precision, reshard
 from tunebook.core.training.metrics import format_scores
 
 
@@ -54,7 +54,7 @@ def make_output_folder(folder: Path) -> Path:
 @contextmanager
 def evaluating(model: nn.Module, dtype: torch.dtype) -> Iterator[torch.device]:
     """No dropout, no gradients, and the precision of training. Yields the model's device."""
-    device = next(model.parameters()).device
+    device = compute_device(model)
     model.eval()
     with torch.no_grad(), mixed_precision(model, device, dtype):
         yield device

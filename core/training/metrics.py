@@ -1,6 +1,9 @@
 """metrics.jsonl, the console's progress and the trackers. Only rank 0 writes."""
 
 import json
+import math
+import os
+import re
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -33,6 +36,14 @@ def format_scores(scores: Mapping[str, Any]) -> str:
     )
 
 
+def _step_of(line: bytes) -> float:
+    """A line that a crash has garbled counts as later than any checkpoint."""
+    try:
+        return float(json.loads(line)["step"])
+    except ValueError:
+        return math.inf
+
+
 class MetricsLog:
     """Continues after `steps_done`, forgetting later lines: those steps are about to be trained again."""
 
@@ -46,9 +57,19 @@ class MetricsLog:
         self._task = self._bar.add_task("training", total=total_steps, completed=steps_done)
 
     def _rewind(self, steps_done: int) -> dict[int, dict[str, Any]]:
-        lines = [line for line in read_metrics(self._path) if line["step"] <= steps_done and steps_done]
-        write_json_lines(self._path, lines)
-        return {line["step"]: scores_in(line) for line in lines if scores_in(line)}
+        """Parses only the lines that go and the evaluations, so that a long run resumes as fast as a short one."""
+        self._path.touch()
+        data = self._path.read_bytes() if steps_done else b""
+
+        def line_at(position: int) -> Line:
+            return dict(json.loads(data[data.rfind(b"\n", 0, position) + 1 : data.index(b"\n", position)]))
+
+        end = data.rfind(b"\n") + 1
+        while end and _step_of(data[data.rfind(b"\n", 0, end - 1) + 1 : end]) > steps_done:
+            end = data.rfind(b"\n", 0, end - 1) + 1
+        os.truncate(self._path, end)
+        lines = (line_at(found.start()) for found in re.finditer(f'"{EVAL_PREFIX}'.encode(), data[:end]))
+        return {line["step"]: scores_in(line) for line in lines}
 
     def training(self, line: Line) -> None:
         self._append(line)

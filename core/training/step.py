@@ -17,7 +17,7 @@ from tunebook.core.data.batches import Batch, MicroBatch, S
 from tunebook.core.errors import InputError, RunError, some
 from tunebook.core.hardware import ranks
 from tunebook.core.model.helpers import unwrap
-from tunebook.core.model.parallel import mixed_precision, reshard
+from tunebook.core.model.parallel import compute_device, mixed_precision, reshard
 from tunebook.core.model.parameters import trainable_parameters
 from tunebook.core.model.shards import local_part, whole
 from tunebook.core.seeds import derive_seed
@@ -82,7 +82,7 @@ class TrainStep:
     ) -> None:
         self.model, self.optimizer, self.total_steps = unwrap(model), optimizer, total_steps
         self.counters = StepCounters(loss_scale=FP16_FIRST_SCALE if dtype == torch.float16 else 1.0)
-        self.device = next(model.parameters()).device
+        self.device = compute_device(model)
         self._callable, self._config, self._dtype, self._rate_factor = model, config, dtype, rate_factor
         self._unchecked_blocks: Sequence[nn.Module] | None = blocks
 

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
+from tunebook.core.config import RunConfig
 from tunebook.core.console import log, track
 from tunebook.core.errors import InputError, some
 from tunebook.core.files import read_json
@@ -47,14 +48,14 @@ def load_weights(
     model: PreTrainedModel,
     source: Source,
     device: torch.device,
+    config: RunConfig,
     *,
-    init_strategy: str | None = None,
-    seed: int = 0,
     embedding_std: float | None = None,
+    on_host: bool = False,
 ) -> set[str]:
     """Fills a model from `build_empty`, sharded or not. Returns the names that differ from the base folder's.
 
-    Every rank must call this.
+    With `on_host`, for CPU offload, only the buffers go to the device. Every rank must call this.
     """
     files = TensorFiles.of_model(source.folder)
     layout = match_layout(model, files.tensors)
@@ -62,13 +63,13 @@ def load_weights(
     if unused := sorted(files.tensors.keys() - {piece.name for pieces in layout.values() for piece in pieces}):
         log.info("the model does not use %s; the export carries them over", some(unused))
 
-    _materialise(model, device)
+    _materialise(model, device, on_host)
     tensors = base_tensors(model)
     stored = [name for name in tensors if is_stored(layout[name], files.tensors)]
     for name in track(stored, "loading weights", len(stored)):
         read_pieces(files, layout[name], local_range(tensors[name]), local_part(tensors[name]))
 
-    reset_lora(model, seed)
+    reset_lora(model, config.seed)
     overlaid = load_overlays(model, source)
     names = list(model.state_dict())
     if source.tuning and (absent := [name for name in names if is_lora(name) and name not in overlaid]):
@@ -76,7 +77,9 @@ def load_weights(
 
     lacking = tensors.keys() - stored - overlaid
     missing = [name for name in names if stored_name(name) in lacking]
-    initialised = initialise_parameters(model, init_strategy, missing, seed=seed, embedding_std=embedding_std)
+    initialised = initialise_parameters(
+        model, config.init_strategy, missing, seed=config.seed, embedding_std=embedding_std
+    )
     return overlaid | set(map(stored_name, initialised))
 
 
@@ -87,15 +90,16 @@ def read_pieces(files: TensorFiles, pieces: list[Piece], wanted: range, destinat
         done += len(span)
 
 
-def _materialise(model: nn.Module, device: torch.device) -> None:
+def _materialise(model: nn.Module, device: torch.device, on_host: bool) -> None:
     """`to_empty`, which on its own would leave garbage in the buffers and untie tied weights."""
-    buffers = dict(model.named_buffers())
+    buffers = dict(model.named_buffers(remove_duplicate=False))
     # Swapping keeps each parameter's identity, and with it the ties.
     swapped = torch.__future__.get_swap_module_params_on_conversion()
     torch.__future__.set_swap_module_params_on_conversion(True)
     try:
-        model.to_empty(device=device)
+        model.to_empty(device="cpu" if on_host else device)
     finally:
         torch.__future__.set_swap_module_params_on_conversion(swapped)
-    for name, buffer in model.named_buffers():
-        buffer.copy_(buffers[name])
+    for name, buffer in buffers.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, buffer.to(device))

@@ -6,12 +6,12 @@ from tunebook.core.cli.entry import run_recipe
 
 from .config import Config
 
-VERBS = ("train", "eval", "predict", "export", "check")
+VERBS = ("train", "eval", "predict", "export", "check", "plan")
 
 
 def run(verb: str, config: Config) -> None:
     # Imported here, so that --help does not wait for torch.
-    from . import data, evaluate, export, trainer
+    from . import data, evaluate, export, plan, trainer
 
     verbs = {
         "train": trainer.train,
@@ -19,6 +19,7 @@ def run(verb: str, config: Config) -> None:
         "predict": evaluate.run_predict,
         "export": export.run_export,
         "check": data.run_check,
+        "plan": plan.run_plan,
     }
     verbs[verb](config)
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForImageTextToText, PreTrainedModel
 
+from tunebook.core.hardware import ranks
 from tunebook.core.hardware.device import resolve_device
 from tunebook.core.hardware.dtype import resolve_dtype
 from tunebook.core.language.loss import enable_chunked_loss
@@ -60,10 +61,8 @@ def load_model(config: Config, source: Source, processor: Any, *, training: bool
     if config.recompute:
         enable_recompute(model)
 
-    shard(model, units(model), device, dtype)
-    changed = load_weights(
-        model, source, device, init_strategy=config.init_strategy, seed=config.seed, embedding_std=EMBEDDING_STD
-    )
+    shard(model, units(model), device, dtype, config.mesh(ranks.world_size()))
+    changed = load_weights(model, source, device, config, embedding_std=EMBEDDING_STD, on_host=config.cpu_offload)
     return Loaded(model, dtype, lora, changed)
 
 

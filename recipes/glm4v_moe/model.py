@@ -8,6 +8,7 @@ from torch import nn
 from transformers import AutoModelForImageTextToText, Glm4vMoeConfig, PreTrainedModel
 from transformers.models.glm4v_moe.modeling_glm4v_moe import Glm4vMoeTextTopkRouter
 
+from tunebook.core.hardware import ranks
 from tunebook.core.hardware.device import resolve_device
 from tunebook.core.hardware.dtype import resolve_dtype
 from tunebook.core.language.loss import enable_chunked_loss
@@ -67,10 +68,8 @@ def load_model(config: Config, source: Source, *, training: bool) -> Loaded:
     if config.recompute:
         enable_recompute(model)
 
-    shard(model, units(model), device, dtype)
-    changed = load_weights(
-        model, source, device, init_strategy=config.init_strategy, seed=config.seed, embedding_std=EMBEDDING_STD
-    )
+    shard(model, units(model), device, dtype, config.mesh(ranks.world_size()))
+    changed = load_weights(model, source, device, config, embedding_std=EMBEDDING_STD, on_host=config.cpu_offload)
     return Loaded(model, dtype, lora, changed)
 
 

@@ -1,4 +1,5 @@
 import io
+import json
 import math
 import sys
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from transformers import get_scheduler
 
 from tunebook.core import console
 from tunebook.core.config import RunConfig
-from tunebook.core.data.batches import Batch, MicroBatch
+from tunebook.core.data.batches import Batch, Batches, MicroBatch, Sample
 from tunebook.core.data.dealing import Order, deal
 from tunebook.core.errors import InputError, RunError
 from tunebook.core.training.metrics import MetricsLog
@@ -152,3 +153,28 @@ def test_hosted_trackers_get_settings_and_metrics(name, tmp_path, monkeypatch):
     metrics.training({"step": 1, "loss": 0.5})
     metrics.close()
     assert seen == {"seed": 3, "loss": 0.5, "step": 1, "finished": True}
+
+
+def test_resuming_far_into_a_run_reads_only_what_it_needs(tmp_path, monkeypatch):
+    path = tmp_path / "metrics.jsonl"
+    lines = [f'{{"step": {step}, "loss": 1.0}}\n' for step in range(1, 100_003)]
+    path.write_text('{"step": 0, "eval/a": 1, "eval/b": 2}\n' + "".join(lines) + '\0\0\n{"step": 1')
+    parsed = []
+    monkeypatch.setattr(
+        "tunebook.core.training.metrics.json",
+        SimpleNamespace(loads=lambda text: parsed.append(text) or json.loads(text)),
+    )
+    assert MetricsLog(path, 100_000, 200_000, []).evaluations == {0: {"a": 1, "b": 2}}
+    assert len(parsed) < 10 and path.read_text().endswith(lines[99_999])
+
+    loaded = []
+    dataset = type(
+        "Rows",
+        (),
+        {
+            "__len__": lambda _: 10,
+            "load": lambda _, index, epoch: loaded.append(epoch) or Sample(index=index, tokens=1),
+        },
+    )
+    config = RunConfig(train_iters=200_000, global_batch_size=5, num_workers=0)
+    assert next(Batches(dataset(), config).after(100_000)).step == 100_001 and loaded == [50_000] * 5

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2MoeConfig
 
 from tests.helpers import changed_tensors, read_json
+from tunebook.core.config import RunConfig
 from tunebook.core.errors import InputError
 from tunebook.core.language.tokens import byte_tokenizer
 from tunebook.core.weights.export import save_model
@@ -65,7 +66,7 @@ def test_loading_from_the_meta_device_gives_the_same_logits(tmp_path, tied, orig
     model = AutoModelForCausalLM.from_config(moe(tie_word_embeddings=tied, initializer_range=0.5))
     model.save_pretrained(tmp_path, max_shard_size="10KB", save_original_format=original_format)
     empty = build_empty(AutoModelForCausalLM.from_config, model.config)
-    assert load_weights(empty, find_source(str(tmp_path)), CPU) == set()
+    assert load_weights(empty, find_source(str(tmp_path)), CPU, RunConfig()) == set()
     ids = torch.arange(40)[None]
     assert torch.equal(empty(ids).logits, model(ids).logits)
     assert (empty.lm_head.weight is empty.model.embed_tokens.weight) == tied
@@ -75,11 +76,14 @@ def test_a_wrong_shape_or_a_cut_file_is_named(tmp_path):
     AutoModelForCausalLM.from_config(moe()).save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"has the shape \[300, 16\], but the config asks for \[301, 16\]"):
         load_weights(
-            build_empty(AutoModelForCausalLM.from_config, moe(vocab_size=301)), find_source(str(tmp_path)), CPU
+            build_empty(AutoModelForCausalLM.from_config, moe(vocab_size=301)),
+            find_source(str(tmp_path)),
+            CPU,
+            RunConfig(),
         )
     (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-9])
     with pytest.raises(InputError, match=r"model\.safetensors is missing or damaged"):
-        load_weights(build_empty(AutoModelForCausalLM.from_config, moe()), find_source(str(tmp_path)), CPU)
+        load_weights(build_empty(AutoModelForCausalLM.from_config, moe()), find_source(str(tmp_path)), CPU, RunConfig())
 
 
 def test_a_run_is_found_from_adapters_first(tmp_path):

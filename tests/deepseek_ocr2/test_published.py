@@ -81,3 +81,11 @@ def test_bf16_stays_bf16(ocr, job, published_bf16, tmp_path):
     ocr(job, "--load", published_bf16, "--dtype", "bf16", "--freeze-tokenizer", "--train-iters", 2, "--save", tmp_path)
     changed = changed_tensors(published_bf16, tmp_path / "export")
     assert "model.view_seperator" in changed and not any("sam_model" in name for name in changed)
+
+
+def test_plan_of_the_real_config(ocr, real_data, tmp_path):
+    flags = ["plan", "--load", real_data / "model_meta/DeepSeek-OCR-2", "--dtype", "bf16", "--save", tmp_path]
+    assert "does not fit" in ocr(flags, "--world-size", 1, "--device-memory-gib", 40)
+    plan = read_json(tmp_path / "plan.json")
+    assert plan["bytes_per_device"]["weights"] == 4 * plan["trainable"] == 4 * 3_389_119_360
+    assert "This fits" in ocr(flags, "--world-size", 1, "--device-memory-gib", 40, "--lora-rank", 8)

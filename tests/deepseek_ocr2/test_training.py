@@ -1,4 +1,5 @@
 import itertools
+import shlex
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ GROUPS = {
 }
 FREEZINGS = [list(flags) for count in range(4) for flags in itertools.combinations(GROUPS, count)]
 VARIANTS = [*FREEZINGS, ["--lora-rank", "2", "--recompute"], ["--recompute"]]
+MESHES = [["--ep-size", "2"], ["--shard-size", "1", "--cpu-offload"], ["--prefetch", "2", "--no-reshard-after-forward"]]
 
 
 def name_of(flags):
@@ -39,13 +41,18 @@ def runs(ocr, job, pages, tmp_path_factory):
         ocr(job, flags, evaluation, "--save", folder / "one" / name_of(flags))
         line = [job, flags, evaluation, "--save", folder / "two" / name_of(flags)]
         on_two += [[*line, "--stop-at-step", 2], line]
-    ocr.on_ranks(2, *on_two)
+    ocr.on_ranks(2, *on_two, *([job, flags, "--save", folder / "two" / name_of(flags)] for flags in MESHES))
     return folder
 
 
 @pytest.mark.parametrize("flags", VARIANTS, ids=name_of)
 def test_two_resumed_ranks_match_one_process(runs, flags):
     assert_same_training(runs / "one" / name_of(flags), runs / "two" / name_of(flags))
+
+
+@pytest.mark.parametrize("flags", MESHES, ids=name_of)
+def test_other_meshes_match_one_process(runs, flags):
+    assert_same_training(runs / "one/run", runs / "two" / name_of(flags))
 
 
 @pytest.mark.parametrize("flags", FREEZINGS, ids=name_of)
@@ -124,33 +131,10 @@ def test_a_command_line_for_mindspeed_mm(ocr, published, pages, tmp_path):
     ]
     data = write_lines(tmp_path / "output.jsonl", [{"id": n, "conversations": turns} for n in range(4)])
     ocr(
-        [
-            "--num-workers",
-            "1",
-            "--seed",
-            "1234",
-            "--no-shuffle",
-            "--seq-length",
-            "2048",
-            "--micro-batch-size",
-            "1",
-            "--global-batch-size",
-            "2",
-        ],
-        [
-            "--train-iters",
-            "2",
-            "--lr",
-            "1e-6",
-            "--clip-grad",
-            "0",
-            "--warmup-ratio",
-            "0",
-            "--weight-decay",
-            "1e-2",
-            "--trust-remote-code",
-        ],
-        ["--profiling", "--log_tps", "--freeze-tokenizer", "--freeze-vis-encoder", "--freeze-decoder"],
+        shlex.split("--num-workers 1 --seed 1234 --no-shuffle --seq-length 2048 --micro-batch-size 1"),
+        shlex.split("--global-batch-size 2 --train-iters 2 --lr 1e-6 --clip-grad 0 --warmup-ratio 0"),
+        shlex.split("--weight-decay 1e-2 --trust-remote-code --profiling --log_tps"),
+        ["--freeze-tokenizer", "--freeze-vis-encoder", "--freeze-decoder"],
         ["--data-path", data, "--data-dir", pages.parent, "--processor-path", published[0], "--load", published[0]],
         ["--save", tmp_path / "run"],
     )

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from tests.helpers import (
@@ -127,6 +128,39 @@ def test_sigterm_saves_and_a_second_job_is_refused_meanwhile(glm, job, tmp_path)
         process.send_signal(signal.SIGTERM)
     assert "SIGTERM" in finish(process, status=143)
     assert (tmp_path / f"checkpoints/step-{len(steps(tmp_path))}/checkpoint.json").is_file()
+
+
+def test_a_copy_runs_its_own_code_and_a_crash_on_one_rank_ends_the_job(glm, job, tmp_path):
+    copy = shutil.copytree(glm.script.parent, tmp_path / "my recipe")
+    source = (copy / "trainer.py").read_text()
+    # Rank 0 is left waiting, as in a collective that no closed connection would end.
+    trap = "import os, time; time.sleep(500) if os.environ['RANK'] == '0' else {}['only on rank one']\n"
+    (copy / "trainer.py").write_text(source.replace("        steps_done =", f"        {trap}        steps_done ="))
+    process = glm.start(job, "--save", tmp_path / "run", script=copy / "run.sh", NPROC_PER_NODE=2)
+    printed = process.communicate(timeout=120)[0]
+    assert process.returncode == 1 and "rank 1 failed" in printed
+    assert printed.count("Traceback") == printed.count("KeyError: 'only on rank one'") == 1
+
+
+@pytest.mark.scale
+def test_two_launches_form_one_job(glm, job, plain, tmp_path):
+    cluster = {"NNODES": 2, "NPROC_PER_NODE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    nodes = [glm.start(job, "--shard-size", 2, "--save", tmp_path, NODE_RANK=n, **cluster) for n in (0, 1)]
+    for node in nodes:
+        finish(node)
+    assert read_json(tmp_path / "args.json")["world_size"] == 4
+    assert_same_training(tmp_path, plain)
+
+
+@pytest.mark.scale
+def test_a_killed_rank_ends_the_job(glm, job, tmp_path):
+    process = glm.start(job, "--train-iters", 10000, "--save", tmp_path, NPROC_PER_NODE=2)
+    try:
+        wait_for_step(tmp_path, 2, process)
+    finally:
+        psutil.Process(process.pid).children()[1].kill()
+    printed = process.communicate(timeout=60)[0]
+    assert process.returncode == 137 and "was killed by SIGKILL" in printed
 
 
 def test_two_nodes_form_one_job_under_modelarts_variables(glm, job, plain, tmp_path):

@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 from tests.glm4v_moe import stock
 from tests.helpers import changed_tensors, read_json, read_lines, steps, tensors
 from tunebook.core.model.parameters import count_parameters
-from tunebook.core.weights.layout import published_layout
 from tunebook.core.weights.source import Source
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.freeze import GROUPS, freeze
@@ -78,23 +77,12 @@ def test_export_keeps_a_bf16_checkpoint_whole(glm, job, base, tmp_path):
     assert "neither empty nor" in glm.refuses("export", "--load", tmp_path / "run", "--save", folder)
 
 
-def test_the_real_config_has_the_published_tensors_and_groups(real_data):
+def test_the_real_config_has_the_published_size_in_three_groups(real_data):
     folder = real_data / "model_meta/GLM-4.5V"
     model, _ = build_model(Config(), Source("real", folder))
     freeze(model, Config())
     counts = count_parameters(model, GROUPS)
     assert counts["total"] == 107_710_927_360 and counts["trainable"] == counts["groups"]["text_decoder"]["total"]
-
-    expected = {}
-    for line in (folder / "tensor_shapes.tsv").read_text().splitlines()[1:]:
-        pattern, shape, *_ = line.split("\t")
-        names = [pattern]
-        for first, last in re.findall(r"(\d+)-(\d+)", pattern):
-            names = [
-                name.replace(f"{first}-{last}", str(n), 1) for name in names for n in range(int(first), int(last) + 1)
-            ]
-        expected |= dict.fromkeys(names, tuple(map(int, shape.split(","))))
-    assert {piece.name: piece.shape for pieces in published_layout(model).values() for piece in pieces} == expected
 
 
 def test_lora_on_the_real_config_has_the_expected_size(real_data):

@@ -1,0 +1,50 @@
+"""The `plan` verb."""
+
+from typing import Any
+
+import torch
+
+from tunebook.core.language.activations import FP32_BYTES, block_bytes, stack_bytes, trains
+from tunebook.core.language.plan import planned_dtype, report_plan
+from tunebook.core.weights.source import resolve_source
+
+from .config import Config
+from .data import PIXELS_PER_PATCH, view_tokens
+from .freeze import freeze
+from .model import build_model, units
+from .published import IMAGE_TOKEN_ID, TILE_SHARE
+from .source import load_config
+from .tiny import write_tiny
+
+MOST_TILES = 6
+
+
+def run_plan(config: Config) -> None:
+    source = resolve_source(config, write_tiny, weights=False)
+    model, _ = build_model(config, source, IMAGE_TOKEN_ID)
+    freeze(model, config)
+    dtype = planned_dtype(config, load_config(source.folder).dtype)
+    report_plan(config, model, units(model), dtype, tower_bytes(model.model.vision_tower, config, dtype))
+
+
+def tower_bytes(tower: Any, config: Config, dtype: torch.dtype) -> int:
+    """For pages with a global view and six tiles."""
+    sam, encoder = tower.sam_encoder.config, tower.vision_encoder.config
+    sam_trains = trains(tower.sam_encoder)
+    encoder_block = block_bytes(encoder.hidden_size, 4 * encoder.hidden_size, encoder.intermediate_size, dtype)
+    total = 0
+    for side, count in ((sam.image_size, 1), (int(sam.image_size * TILE_SHARE), MOST_TILES)):
+        patches = (side // sam.patch_size) ** 2
+        # SAM adds a position bias to each attention matrix, so it does keep them. Its MLP has no gate.
+        keys = [patches if n in sam.global_attn_indexes else sam.window_size**2 for n in range(sam.num_hidden_layers)]
+        plain = block_bytes(sam.hidden_size, 5 * sam.hidden_size, sam.mlp_dim // 2, dtype)
+        blocks = [plain + sam.num_attention_heads * seen * FP32_BYTES for seen in keys]
+        view = patches * stack_bytes(blocks, sam.hidden_size, dtype, recompute=config.recompute, has_graph=sam_trains)
+
+        tokens = (side // PIXELS_PER_PATCH) ** 2 + view_tokens(side)
+        blocks = [encoder_block] * encoder.num_hidden_layers
+        view += tokens * stack_bytes(
+            blocks, encoder.hidden_size, dtype, recompute=config.recompute, has_graph=trains(tower)
+        )
+        total += count * (view + 3 * side**2 * dtype.itemsize)
+    return (config.micro_batch_size or 1) * total

@@ -1,0 +1,19 @@
+"""Measures what `plan` estimates."""
+
+import torch
+from torch.profiler import profile
+
+
+def peak_activation_bytes(model, loss):
+    """The peak of live tensor memory in a forward and backward pass, without the weights' gradients."""
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    hooks = [
+        weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None)) for weight in trainable
+    ]
+    with profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as trace:
+        loss().backward()
+    for hook in hooks:
+        hook.remove()
+    events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
+    return int(changes.cumsum(0).max())
