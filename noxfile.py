@@ -26,7 +26,9 @@ def typecheck(session: nox.Session) -> None:
 
 def add_test_session(name: str) -> None:
     def run_tests(session: nox.Session) -> None:
-        session.run(sys.executable, "-m", "pytest", f"tests/{name}", "-m", "not scale", *session.posargs)
+        # Tiny models gain little from a second thread, and files run well side by side.
+        arguments = [f"tests/{name}", "-m", "not scale", "-n", "2", "--dist", "loadfile", *session.posargs]
+        session.run(sys.executable, "-m", "pytest", *arguments, env={"OMP_NUM_THREADS": "1"})
 
     run_tests.__doc__ = f"The tests in tests/{name}."
     nox.session(name=name)(run_tests)

@@ -2,6 +2,8 @@
 
 import importlib
 import importlib.util
+import shlex
+import shutil
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +14,7 @@ from tunebook.core.errors import InputError
 RECIPES_FOLDER = Path(tunebook.recipes.__file__).resolve().parent
 USAGE = """\
 usage: tunebook <recipe> [verb] [flags]   run a recipe, by name or from its folder
+       tunebook new <recipe> <folder>     copy a recipe as the start of your own
 
 recipes: {recipes}
 `tunebook <recipe> --help` lists its verbs and flags."""
@@ -38,12 +41,25 @@ def import_recipe(folder: Path) -> ModuleType:
     return importlib.import_module(f"{spec.name}.__main__")
 
 
+def copy_recipe(arguments: list[str]) -> None:
+    if len(arguments) != 2:
+        raise InputError("usage: tunebook new <recipe> <folder>")
+    source, folder = find_recipe(arguments[0]), Path(arguments[1])
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is not an empty folder")
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("__pycache__", "runs"), dirs_exist_ok=True)
+    print(f"Copied {source.name}. Run its demo with:\n  bash {shlex.quote(str(folder / 'run.sh'))}")
+
+
 def main() -> int:
     arguments = sys.argv[1:]
     if not arguments or arguments[0] in ("-h", "--help"):
         print(USAGE.format(recipes=", ".join(recipe_names())))
         return 0
     try:
+        if arguments[0] == "new":
+            copy_recipe(arguments[1:])
+            return 0
         recipe = import_recipe(find_recipe(arguments[0]))
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)

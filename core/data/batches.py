@@ -208,7 +208,7 @@ def evaluation_batches(
         yield from batch.micro_batches
 
 
-def gather_by_index(results: dict[int, Any]) -> list[Any]:
-    """All ranks' results, keyed by sample index, as one list in the dataset's order."""
+def gather_by_index(results: dict[int, Any]) -> dict[int, Any]:
+    """All ranks' results, keyed by sample index, in the dataset's order."""
     merged = {index: result for part in ranks.gather(results) for index, result in part.items()}
-    return [merged[index] for index in sorted(merged)]
+    return {index: merged[index] for index in sorted(merged)}

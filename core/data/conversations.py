@@ -130,7 +130,7 @@ def _append(messages: list[Message], turn: Message) -> None:
         calls = _as_list(_from_json(content, "a tool call"))
         messages[-1].setdefault("tool_calls", []).extend(map(_tool_call, calls))
     else:
-        message = {"role": role, "content": _plain_text(content, role)}
+        message: Message = {"role": role, "content": _plain_text(content, role)}
         if role == "assistant" and (reasoning := text_field(turn, "reasoning_content")):
             message["reasoning_content"] = reasoning
         if role == "assistant" and turn.get("tool_calls"):

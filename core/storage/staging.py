@@ -23,11 +23,11 @@ C = TypeVar("C", bound=RunConfig)
 def staged(config: C, verb: str) -> Iterator[C]:
     """Yields the config with local paths. Every rank must call this."""
     mirror = None
-    if config.train_url and verb != "check":
-        if Path(config.train_url).resolve() == config.path("save").resolve():
+    if (url := config.train_url) and verb not in ("check", "plan"):
+        if Path(url).resolve() == config.path("save").resolve():
             config = replace(config, train_url=None)
         else:
-            mirror = Mirror(config.train_url, config.path("save"), owner=ranks.is_main())
+            mirror = Mirror(url, config.path("save"), owner=ranks.is_main())
     data, model = (fetch(url) if url else None for url in (config.data_url, config.checkpoint_url))
     places = {"TUNEBOOK_DATA": data, "TUNEBOOK_MODEL": model, "TUNEBOOK_SAVE": config.save}
     variables = {name: str(path.absolute()) for name, path in places.items() if path}

@@ -140,7 +140,7 @@ class Checkpoints:
         self.load_weights(manifest["step"])
 
         reader = CheckpointReader(folder)
-        saved, wanted = reader.shapes(), {}
+        saved, wanted = reader.shapes(), dict[str, torch.Tensor]()
         for name, weight in weights.items():
             if f"step/{name}" in saved:
                 state = {key: torch.zeros_like(weight) for key in MOMENTS}

@@ -14,6 +14,7 @@ from tunebook.core.errors import InputError
 from tunebook.core.files import write_json, write_json_lines
 from tunebook.core.hardware import ranks
 from tunebook.core.model.parallel import compute_device, mixed_precision, reshard
+from tunebook.core.report.content import Confusion, Example
 from tunebook.core.training.metrics import format_scores
 
 
@@ -22,6 +23,9 @@ class Evaluation:
     scores: dict[str, Any]  # flat, with rates in percent; empty for unlabelled input
     predictions: list[dict[str, Any]]  # one per sample, with its id, prediction and any reference
     files: dict[str, Any] = field(default_factory=dict)  # further JSON files, by name
+    # For the report.
+    worst: list[Example] = field(default_factory=list)
+    confusion: Confusion | None = None
 
     def write(self, folder: Path) -> None:
         if not ranks.is_main():

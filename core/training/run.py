@@ -20,6 +20,7 @@ from tunebook.core.files import json_line, write_json, write_once
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.device import peak_memory_gib
 from tunebook.core.model.parameters import Groups, count_parameters, parameter_table
+from tunebook.core.report.page import write_report
 from tunebook.core.storage.mirror import Mirror
 from tunebook.core.storage.remote import StorageError
 from tunebook.core.training.checkpoints import Checkpoints, find_damage
@@ -211,6 +212,7 @@ class Run:
         if terminating:
             raise Terminated(f"stopped by SIGTERM after saving step {step}; the same command resumes")
         if stopping:
+            self._write_report(None)
             log.info("stopped at step %d of %d; the same command resumes", step, self._total_steps)
         return stopping
 
@@ -256,7 +258,13 @@ class Run:
             evaluation.announce(self.folder)
         else:
             log.info("nothing was evaluated: there is no --eval-data-path")
-        log.info("exported to %s", self.export_folder)
+        self._write_report(evaluation)
+        log.info("exported to %s; the report is %s", self.export_folder, self.folder / "report.html")
+
+    def _write_report(self, evaluation: Evaluation | None) -> None:
+        shown = evaluation or Evaluation({}, [])
+        if ranks.is_main():
+            write_report(self.folder, shown.worst, shown.confusion)
 
 
 def _resolved_settings(config: RunConfig) -> dict[str, Any]:

@@ -139,7 +139,7 @@ class Tuned:
     @classmethod
     def on_disk(cls, empty_model: nn.Module, source: Source) -> "Tuned":
         """What the source's checkpoints and adapters hold."""
-        holders = {}
+        holders: dict[str, Overlay] = {}
         for overlay in (Overlay(folder, empty_model) for folder in source.overlays):
             holders |= dict.fromkeys(overlay.shapes, overlay)
         return cls(empty_model, holders, lambda name: holders[name].read(name))

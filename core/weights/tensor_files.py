@@ -125,7 +125,7 @@ def write_model_files(folder: Path, tensors: Mapping[str, TensorInfo], fetch: Fe
     if len(shards) == 1:
         write_tensor_file(folder / SINGLE_FILE, tensors, fetch)
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         file_name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         write_tensor_file(folder / file_name, shard, fetch)

@@ -1,5 +1,8 @@
 """Reads pages by generation and scores the result, and the `eval` and `predict` verbs."""
 
+from typing import Any
+
+from rapidfuzz.distance import Levenshtein
 from transformers import NoRepeatNGramLogitsProcessor
 
 from tunebook.core.console import log
@@ -8,6 +11,7 @@ from tunebook.core.data.records import Records
 from tunebook.core.errors import InputError
 from tunebook.core.language.generate import generate
 from tunebook.core.language.samples import with_stand_in
+from tunebook.core.report.content import WORST_SAMPLES, Example, Stretch
 from tunebook.core.training.evaluation import Evaluation, evaluating, make_output_folder
 from tunebook.core.weights.source import resolve_source
 
@@ -46,13 +50,26 @@ def evaluate(loaded: Loaded, dataset: Pages, config: Config, *, scored: bool = T
                     **(compare(prediction, reference or "", normalise) if scored else {}),
                 }
 
-    predictions = gather_by_index(rows)
+    rows = gather_by_index(rows)
+    predictions = list(rows.values())
     if capped := sum(row["reached_cap"] for row in predictions):
         log.warning("%d output(s) were cut at --max-new-tokens %d", capped, config.max_new_tokens)
     if not scored:
         return Evaluation({}, predictions)
     log.info("scored with %s", normalise)
-    return Evaluation(summarise(predictions), predictions, {"normalisation.json": vars(normalise)})
+    wrong = sorted((index for index in rows if rows[index]["cer"]), key=lambda index: -rows[index]["cer"])
+    worst = [_example(dataset.records[index], rows[index], normalise) for index in wrong[:WORST_SAMPLES]]
+    return Evaluation(summarise(predictions), predictions, {"normalisation.json": vars(normalise)}, worst)
+
+
+def _example(page: Page, row: dict[str, Any], normalise: Normalisation) -> Example:
+    reference, prediction = normalise(row["reference"]), normalise(row["prediction"])
+    missed: list[Stretch] = []
+    written: list[Stretch] = []
+    for edit, start, end, own_start, own_end in Levenshtein.opcodes(reference, prediction).as_list():
+        missed.append((reference[start:end], "" if edit == "equal" else "right"))
+        written.append((prediction[own_start:own_end], "" if edit == "equal" else "wrong"))
+    return Example(f"{row['id']}: CER {row['cer']:.1f}", {"reference": missed, "prediction": written}, page.images)
 
 
 def run_eval(config: Config) -> None:

@@ -70,9 +70,9 @@ def _parse_rows(rows: Rows, folder: Path, config: Config, needs_text: bool, from
         if is_conversation(row):
             images, prompt, text = _from_conversation(row, folder)
         else:
-            given = next((row[name] for name in IMAGE_COLUMNS if name in row), [])
+            given: object = next((row[name] for name in IMAGE_COLUMNS if name in row), [])
             images = [find_media(image, folder) for image in (given if isinstance(given, list) else [given])]
-            prompt, text = text_field(row, "prompt"), text_field(row, *TEXT_COLUMNS)
+            prompt, text = text_field(row, "prompt") or "", text_field(row, *TEXT_COLUMNS)
         if not images:
             raise BadRow(f"it has no image; its fields are {', '.join(row)}")
         if needs_text and text is None:

@@ -1,8 +1,10 @@
 """Scores a model by its loss and its generated answers, and the `eval` and `predict` verbs."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
+from rapidfuzz import fuzz
 
 from tunebook.core.data.batches import evaluation_batches, gather_by_index
 from tunebook.core.data.rows import Rows, open_rows
@@ -11,6 +13,7 @@ from tunebook.core.hardware import ranks
 from tunebook.core.language.generate import generate
 from tunebook.core.language.loss import next_token_loss
 from tunebook.core.language.samples import with_stand_in
+from tunebook.core.report.content import WORST_SAMPLES, Example
 from tunebook.core.training.evaluation import Evaluation, evaluating, make_output_folder
 from tunebook.core.weights.source import resolve_source
 
@@ -45,7 +48,8 @@ def evaluate(loaded: Loaded, dataset: Conversations, config: Config, *, scored: 
                     "reached_cap": not output.stopped,
                 }
 
-    predictions = gather_by_index(rows)
+    rows = gather_by_index(rows)
+    predictions = list(rows.values())
     if not scored:
         return Evaluation({}, predictions)
     total_loss, total_targets = ranks.sum_over_ranks(torch.tensor([loss, targets], dtype=torch.float64)).tolist()
@@ -55,7 +59,19 @@ def evaluate(loaded: Loaded, dataset: Conversations, config: Config, *, scored: 
         "cap_rate": 100 * sum(row["reached_cap"] for row in predictions) / len(predictions),
         "samples": len(predictions),
     }
-    return Evaluation(scores, predictions)
+    wrong = [index for index, row in rows.items() if row["prediction"] != row["reference"]]
+    wrong.sort(key=lambda index: fuzz.ratio(rows[index]["prediction"], rows[index]["reference"]))
+    return Evaluation(
+        scores, predictions, worst=[_example(dataset, index, rows[index]) for index in wrong[:WORST_SAMPLES]]
+    )
+
+
+def _example(dataset: Conversations, index: int, row: dict[str, Any]) -> Example:
+    conversation = dataset.records[index]
+    parts = [message["content"] for message in conversation.messages if message["role"] == "user"][-1]
+    question = "".join(part.get("text", f"<{part['type']}>") for part in parts)
+    lines = {"question": question, "reference": row["reference"], "prediction": row["prediction"]}
+    return Example(row["id"], lines, [media for kind, media in conversation.media if kind == "image"])
 
 
 def run_eval(config: Config) -> None:

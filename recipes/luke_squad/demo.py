@@ -38,7 +38,7 @@ def write_data(folder: Path) -> None:
 
 
 def _voyage(name: str, generator: random.Random) -> dict[str, Any]:
-    context, questions = "", []
+    context, questions = "", list[dict[str, Any]]()
     for sentence, question, options in generator.sample(FACTS, len(FACTS)):
         answer = generator.choice([option for option in options if option not in context])
         answers = [{"text": answer, "answer_start": len(context) + sentence.index("{}")}]

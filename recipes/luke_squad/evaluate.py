@@ -3,8 +3,9 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,6 +16,7 @@ from tunebook.core.data.rows import Rows, as_text
 from tunebook.core.data.text_files import read_text
 from tunebook.core.errors import BadRow, InputError, RunError, some
 from tunebook.core.files import digest
+from tunebook.core.report.content import WORST_SAMPLES, Example, Stretch
 from tunebook.core.training.evaluation import Evaluation, evaluating, make_output_folder
 from tunebook.core.weights.source import find_run_folder, read_settings, resolve_source
 
@@ -39,12 +41,13 @@ def evaluate(loaded: Loaded, dataset: Windows, config: Config, *, scored: bool =
                 results[window.index] = decode_window(
                     window, context, logits[:, row], config.max_answer_length, config.n_best
                 )
-    return answer_questions(gather_by_index(results), dataset, config, scored=scored)
+    return answer_questions(list(gather_by_index(results).values()), dataset, config, scored=scored)
 
 
 def answer_questions(results: Sequence[WindowResult], dataset: Windows, config: Config, *, scored: bool) -> Evaluation:
     may_abstain = config.squad_version == "2.0" or (config.squad_version == "auto" and dataset.has_unanswerable)
-    rows, n_best, null_odds = [], {}, {}
+    rows: list[dict[str, Any]] = []
+    n_best, null_odds = {}, {}
     for number, group in groupby(results, key=lambda result: result.question):
         windows, question, name = list(group), dataset.records[number], dataset.records.id(number)
         spans = best_spans(windows, config.n_best)
@@ -74,7 +77,28 @@ def answer_questions(results: Sequence[WindowResult], dataset: Windows, config: 
         row["f1"] = 100 * score_answer(row["prediction"], row["reference"], version_2=version_2)[1]
     if may_abstain:
         scores |= best_threshold(gold, {name: spans[0]["text"] for name, spans in n_best.items()}, null_odds)
-    return Evaluation(scores, rows, files)
+    # Every question has a window, so a row's position is its question's number.
+    wrong = sorted(
+        (number for number, row in enumerate(rows) if row["f1"] < 100), key=lambda number: rows[number]["f1"]
+    )
+    return Evaluation(scores, rows, files, [_example(dataset.records[n], rows[n]) for n in wrong[:WORST_SAMPLES]])
+
+
+def _example(question: Question, row: dict[str, Any]) -> Example:
+    """The passage, with the gold answer marked as right and the rest of the predicted span as wrong."""
+    answers, gold_start = question.answers or [], question.answer_start
+    gold = range(0) if gold_start is None else range(gold_start, gold_start + len(answers[0]))
+    predicted = range(row["start"] or 0, row["end"] or 0)
+    edges = sorted({0, gold.start, gold.stop, predicted.start, predicted.stop, len(question.context)})
+    passage: list[Stretch] = [
+        (question.context[start:end], "right" if start in gold else "wrong" if start in predicted else "")
+        for start, end in pairwise(edges)
+    ]
+    said = {
+        "reference": " | ".join(dict.fromkeys(answers)) or "(no answer)",
+        "prediction": row["prediction"] or "(no answer)",
+    }
+    return Example(f"{row['id']}: F1 {row['f1']:.0f}", {"question": question.text, **said, "passage": passage})
 
 
 def gold_answers(records: Records[Question]) -> Gold:

@@ -1,5 +1,6 @@
 """Scores a classifier, and the `eval` and `predict` verbs."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,13 @@ import torch
 from tunebook.core.data.batches import evaluation_batches, gather_by_index
 from tunebook.core.data.rows import image_rows
 from tunebook.core.errors import InputError
+from tunebook.core.report.content import WORST_SAMPLES, Confusion, Example
 from tunebook.core.training.evaluation import Evaluation, evaluating, make_output_folder
 from tunebook.core.weights.source import resolve_source
 
 from .config import Config
 from .data import NO_LABEL, Pictures, Preprocessor, open_held_out
-from .listing import open_pictures, parse_pictures
+from .listing import Picture, open_pictures, parse_pictures
 from .model import Loaded, Logits, load_model, tuned_setup
 from .probe import collate
 from .tiny import write_tiny
@@ -39,8 +41,19 @@ def evaluate(loaded: Loaded, dataset: Pictures, config: Config, *, scored: bool 
                     order = logits.argsort(descending=True, stable=True).tolist()
                     loss = -logits.log_softmax(dim=0)[sample.label].item()
                     rows[sample.index] |= {"reference_rank": order.index(sample.label) + 1, "loss": loss}
-    predictions = gather_by_index(rows)
-    return score(predictions, loaded.classes) if scored else Evaluation({}, predictions)
+    rows = gather_by_index(rows)
+    if not scored:
+        return Evaluation({}, list(rows.values()))
+    wrong = sorted(
+        (index for index in rows if rows[index]["reference_rank"] > 1), key=lambda index: -rows[index]["loss"]
+    )
+    worst = [_example(dataset.picture(index), rows[index]) for index in wrong[:WORST_SAMPLES]]
+    return replace(score(list(rows.values()), loaded.classes), worst=worst)
+
+
+def _example(picture: Picture, row: dict[str, Any]) -> Example:
+    said = ", ".join(f"{entry['class']} {entry['probability']:.0%}" for entry in row["top"][:3])
+    return Example(row["id"], {"reference": row["reference"], "prediction": said}, [picture.media])
 
 
 def score(predictions: list[dict[str, Any]], classes: list[str]) -> Evaluation:
@@ -62,7 +75,7 @@ def score(predictions: list[dict[str, Any]], classes: list[str]) -> Evaluation:
         "samples": total,
     }
     files = {"per_class.json": per_class, "confusion.json": {"classes": classes, "matrix": confusion}}
-    return Evaluation(scores, predictions, files)
+    return Evaluation(scores, predictions, files, confusion=Confusion(classes, confusion))
 
 
 def run_eval(config: Config) -> None:

@@ -1,4 +1,6 @@
+import html
 import itertools
+import re
 import shlex
 
 import pytest
@@ -162,3 +164,11 @@ def test_tiny_on_real_receipts(ocr, real_data, tmp_path, kind):
     assert steps(tmp_path)[-1] < steps(tmp_path)[0]
     references = [row["reference"] for row in read_lines(tmp_path / "predictions.jsonl")]
     assert references == [row["text"] for row in read_lines(folder / f"{kind}_test.jsonl")]
+
+
+def test_the_report_shows_differences_and_escapes_them(runs):
+    page = (runs / "two/run/report.html").read_text(encoding="utf-8")
+    assert page.count('src="data:image/jpeg;base64,') == 5 and page.count("<polyline") == 3
+    text = html.unescape(re.sub("<[^>]*>", "", page))
+    assert "<td>page 4</td>éééé" in text and '<span class="right">' in page and "vis_encoder" in text
+    assert not re.search(r"https?://|<script", page)
