@@ -9,6 +9,8 @@ from typing import TypeVar
 from rich.console import Console, RenderableType
 from rich.progress import MofNCompleteColumn, Progress
 
+from tunebook.core.hardware.environment import launched_as_rank
+
 T = TypeVar("T")
 
 SECONDS_BETWEEN_PLAIN_LINES = 15
@@ -28,7 +30,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 def _speaks() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return not launched_as_rank() or os.environ["RANK"] == "0"
 
 
 def log_to_console() -> None:

@@ -1,6 +1,5 @@
 """What a recipe's `main` calls: parse, start the ranks, run the verb, turn a failure into a status."""
 
-import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from tunebook.core.cli.parse import C, parse
 from tunebook.core.console import log, log_to_console
 from tunebook.core.errors import RunError
+from tunebook.core.hardware.environment import launched_as_rank
 
 # The other verbs only read and write files, so they run in one process.
 VERBS_ON_ALL_RANKS = ("train", "eval", "predict")
@@ -28,7 +28,7 @@ def run_recipe(
         from tunebook.core.storage.staging import staged
 
         adopt_modelarts_rank()
-        if verb in VERBS_ON_ALL_RANKS and "RANK" not in os.environ:
+        if verb in VERBS_ON_ALL_RANKS and not launched_as_rank():
             layout = plan_launch(config.device)
             if verb == "train":
                 config.micro_batch_for(layout.world_size)

@@ -15,6 +15,7 @@ import psutil
 
 from tunebook.core.errors import InputError
 from tunebook.core.hardware.device import device_count, resolve_device
+from tunebook.core.hardware.environment import launched_as_rank
 
 DEFAULT_PORT = 29500
 
@@ -49,7 +50,9 @@ def _master_address() -> str | None:
 def adopt_modelarts_rank() -> None:
     """ModelArts' Ascend preset starts one process per card itself. This one then joins as a rank, without torchrun."""
     given = {"RANK": "RANK_ID", "WORLD_SIZE": "RANK_SIZE", "LOCAL_RANK": "ASCEND_DEVICE_ID"}
-    if "RANK" not in os.environ and all(name in os.environ for name in given.values()):
+    if not (launched_as_rank() or "NPROC_PER_NODE" in os.environ) and all(
+        name in os.environ for name in given.values()
+    ):
         os.environ.update({ours: os.environ[theirs] for ours, theirs in given.items()})
         os.environ["MASTER_ADDR"] = _master_address() or "127.0.0.1"
         os.environ.setdefault("MASTER_PORT", str(DEFAULT_PORT))

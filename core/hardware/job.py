@@ -16,6 +16,7 @@ import transformers
 from tunebook.core.errors import RunError, Terminated
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.device import activate_device, resolve_device
+from tunebook.core.hardware.environment import launched_as_rank
 
 FAILURE_KEY = "tunebook/failure"
 POLL_SECONDS = 0.25
@@ -28,7 +29,7 @@ def run_job(work: Callable[[], None], requested_device: str | None) -> int:
     # transformers draws its own bars on every rank, and into log files.
     transformers.logging.disable_progress_bar()
     had_group = dist.is_initialized()
-    if "RANK" in os.environ:
+    if launched_as_rank():
         ranks.start_process_group(device)
     watch = _FailureWatch() if ranks.world_size() > 1 else None
     try:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tunebook.core.hardware.device import process_group_backend
+from tunebook.core.hardware.environment import launched_as_rank
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ def start_process_group(device: torch.device) -> None:
     """Joins torchrun's job, or forms a group of one. Does nothing if a group exists."""
     if dist.is_initialized():
         return
-    alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    alone: dict[str, Any] = {} if launched_as_rank() else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     device_id = device if device.type in ("npu", "cuda") else None
     dist.init_process_group(process_group_backend(device), timeout=COLLECTIVE_TIMEOUT, device_id=device_id, **alone)
 

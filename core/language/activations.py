@@ -52,6 +52,6 @@ def decoder_activation_bytes(model: Any, tokens: int, dtype: torch.dtype, *, rec
 
     # The copies that are alive, and the gradient of one.
     updates = (max(expert_updates) if recompute else sum(expert_updates)) + max(expert_updates) if expert_updates else 0
-    logits = min(tokens * head.out_features, LOGITS_PER_CHUNK) * FP32_BYTES
+    logits = min(tokens * head.out_features, LOGITS_PER_CHUNK) * (dtype.itemsize + FP32_BYTES)
     per_token = stack_bytes(blocks, width, dtype, recompute=recompute) + 3 * width * FP32_BYTES
     return int(tokens * per_token + max(logits, tokens * max(blocks) // 4) + updates)

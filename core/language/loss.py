@@ -29,8 +29,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         size = max(1, LOGITS_PER_CHUNK // len(head))
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             target, weight = targets[rows, None], weights[rows, None]
-            log_probabilities = (hidden[rows] @ head.T).float()
-            torch.log_softmax(log_probabilities, dim=1, out=log_probabilities)
+            log_probabilities = (hidden[rows] @ head.T).log_softmax(dim=1, dtype=torch.float32)
             loss -= (log_probabilities.gather(1, target) * weight).sum()
             if hidden_grad is None and head_grad is None:
                 continue

@@ -3,7 +3,6 @@
 import dataclasses
 import shutil
 import warnings
-import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,12 @@ import torch.distributed.checkpoint as dcp
 
 from tunebook.core.console import log
 from tunebook.core.errors import InputError, RunError, some
-from tunebook.core.files import commit_folder, partial_path, read_json, remove_folder, write_json
+from tunebook.core.files import commit_folder, partial_path, remove_folder, write_json
 from tunebook.core.hardware import ranks
 from tunebook.core.model.parallel import reshard
 from tunebook.core.model.parameters import trainable_parameters
 from tunebook.core.training.step import StepCounters, TrainStep
+from tunebook.core.weights.checksums import checksum, find_damage
 from tunebook.core.weights.overlays import WEIGHTS_PREFIX, CheckpointReader, Overlay, stored_name
 from tunebook.core.weights.source import CHECKPOINT_FILE, FORMAT_VERSION, list_checkpoints, read_versioned
 
@@ -59,14 +59,14 @@ class Checkpoints:
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
                 dcp.save(self._state(), checkpoint_id=partial, no_dist=ranks.world_size() == 1)
             written = [*partial.glob(f"__{ranks.rank()}_*"), *[partial / ".metadata"] * ranks.is_main()]
-            checksums = ranks.gather({path.name: _checksum(path) for path in written})
+            checksums = ranks.gather({path.name: checksum(path) for path in written})
             if self._owner:
                 manifest = {
                     "format_version": FORMAT_VERSION,
                     "step": step,
                     "counters": dataclasses.asdict(self._step.counters),
                     "trainable": sorted(map(stored_name, trainable_parameters(self._step.model))),
-                    "files": {name: checksum for part in checksums for name, checksum in part.items()},
+                    "files": {name: value for part in checksums for name, value in part.items()},
                 }
                 write_json(partial / CHECKPOINT_FILE, {**manifest, **self._description})
                 commit_folder(partial, folder)
@@ -153,25 +153,3 @@ class Checkpoints:
     def load_weights(self, step: int) -> None:
         reshard(self._step.model)
         Overlay(self.folder(step), self._step.model).load()
-
-
-def find_damage(folder: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything. The ranks share the reading, so every rank must call this."""
-    try:
-        files, problems = read_json(folder / CHECKPOINT_FILE)["files"], []
-    except (InputError, KeyError, TypeError):
-        files, problems = {}, [f"{CHECKPOINT_FILE} is missing or unreadable"]
-    for name in sorted(files)[ranks.rank() :: ranks.world_size()]:
-        if not (folder / name).is_file():
-            problems.append(f"{name} is missing")
-        elif _checksum(folder / name) != files[name]:
-            problems.append(f"{name} does not match its checksum")
-    return next((problem for part in ranks.gather(problems) for problem in part), None)
-
-
-def _checksum(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            value = zlib.crc32(block, value)
-    return value

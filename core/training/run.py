@@ -23,13 +23,14 @@ from tunebook.core.model.parameters import Groups, count_parameters, parameter_t
 from tunebook.core.report.page import write_report
 from tunebook.core.storage.mirror import Mirror
 from tunebook.core.storage.remote import StorageError
-from tunebook.core.training.checkpoints import Checkpoints, find_damage
+from tunebook.core.training.checkpoints import Checkpoints
 from tunebook.core.training.evaluation import Evaluation
 from tunebook.core.training.folder import claim_folder, logging_to
 from tunebook.core.training.metrics import MetricsLog
 from tunebook.core.training.profiler import start_profiler
 from tunebook.core.training.step import TrainStep
 from tunebook.core.training.trackers import require_trackers, start_trackers
+from tunebook.core.weights.checksums import find_damage
 from tunebook.core.weights.source import ARGS_FILE, FORMAT_VERSION, Source, list_checkpoints, read_versioned
 
 LIBRARIES = ("tunebook", "torch", "transformers", "peft", "accelerate")

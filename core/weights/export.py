@@ -17,7 +17,7 @@ from tunebook.core.model.lora import adapted_weights, lora_update
 from tunebook.core.model.shards import whole
 from tunebook.core.weights.layout import Layout, Piece, base_tensors, is_stored, match_layout, published_layout
 from tunebook.core.weights.load import read_pieces
-from tunebook.core.weights.overlays import Overlay, peft_keys, stored_name, stored_tensors
+from tunebook.core.weights.overlays import Overlay, open_overlays, peft_keys, stored_name, stored_tensors
 from tunebook.core.weights.source import ARGS_FILE, FORMAT_VERSION, PEFT_FILES, TUNED_FILES, Source
 from tunebook.core.weights.tensor_files import Fetch, TensorFiles, TensorInfo, write_model_files, write_tensor_file
 
@@ -140,7 +140,7 @@ class Tuned:
     def on_disk(cls, empty_model: nn.Module, source: Source) -> "Tuned":
         """What the source's checkpoints and adapters hold."""
         holders: dict[str, Overlay] = {}
-        for overlay in (Overlay(folder, empty_model) for folder in source.overlays):
+        for overlay in open_overlays(empty_model, source):
             holders |= dict.fromkeys(overlay.shapes, overlay)
         return cls(empty_model, holders, lambda name: holders[name].read(name))
 

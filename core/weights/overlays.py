@@ -15,6 +15,7 @@ from tunebook.core.errors import InputError, some
 from tunebook.core.model.lora import ADAPTER, is_lora
 from tunebook.core.model.parameters import plain_name
 from tunebook.core.model.shards import assign
+from tunebook.core.weights.checksums import find_damage
 from tunebook.core.weights.layout import published_names
 from tunebook.core.weights.source import CHECKPOINT_FILE, PEFT_FILES, TUNED_FILES, Source
 from tunebook.core.weights.tensor_files import TensorFiles
@@ -102,14 +103,20 @@ class Overlay:
                 assign(self._tensors[name], self.read(name))
 
 
-def load_overlays(model: nn.Module, source: Source) -> set[str]:
-    """Applies the source's checkpoints and adapters in order, and returns the stored names that they held."""
-    names: set[str] = set()
+def open_overlays(model: nn.Module, source: Source) -> list[Overlay]:
+    """The source's checkpoints and adapters, in order. Every rank must call this."""
     for folder in source.overlays:
-        overlay = Overlay(folder, model)
+        if (folder / CHECKPOINT_FILE).is_file() and (damage := find_damage(folder)):
+            raise InputError(f"{folder} is damaged ({damage}); --load an earlier checkpoint")
+    return [Overlay(folder, model) for folder in source.overlays]
+
+
+def load_overlays(model: nn.Module, source: Source) -> set[str]:
+    """Applies them, and returns the stored names that they held."""
+    overlays = open_overlays(model, source)
+    for overlay in overlays:
         overlay.load()
-        names |= overlay.shapes.keys()
-    return names
+    return {name for overlay in overlays for name in overlay.shapes}
 
 
 def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -126,7 +126,7 @@ def local_or_downloaded(name: str, *, weights: bool = True) -> Path:
     path = Path(name).expanduser()
     if path.exists():
         return Path(os.path.normpath(path.absolute()))
-    if name.count("/") > 1 or name.startswith(("/", ".", "~")) or path.parent.name in os.listdir():  # noqa: PTH208
+    if name.count("/") > 1 or name.startswith(("/", ".", "~")):
         raise InputError(f"{name}: no such file or folder")
 
     from huggingface_hub import snapshot_download

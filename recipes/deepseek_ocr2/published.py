@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tokenizers import AddedToken, Tokenizer
 from transformers import DeepseekOcr2Config, DeepseekOcr2ImageProcessor, DeepseekOcr2Processor, PreTrainedTokenizerFast
 
 from tunebook.core.errors import InputError
@@ -89,9 +90,15 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
     named = {key: settings[key] for key in ("bos_token", "eos_token", "pad_token") if settings.get(key)}
     tokens = {key: value["content"] if isinstance(value, dict) else value for key, value in named.items()}
     try:
-        return PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), **tokens)
+        backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # tokenizers raises nothing narrower
         raise InputError(f"{folder / 'tokenizer.json'} cannot be read: {error}") from None
+    for number, added in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if backend.token_to_id(added["content"]) is None:
+            backend.add_tokens([AddedToken(**added)])
+        if backend.token_to_id(added["content"]) != int(number):
+            raise InputError(f"{folder}: its two tokenizer files disagree on the id of {added['content']}")
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **tokens)
 
 
 def build_processor(tokenizer: PreTrainedTokenizerFast, view_size: int) -> DeepseekOcr2Processor:

@@ -36,7 +36,9 @@ class Loaded:
 def load_model(config: Config, source: Source, pretrained: Pretrained, *, training: bool) -> Loaded:
     """Weights stay in fp32, frozen ones too, so the entity table is exported bit for bit."""
     device = resolve_device(config.device)
-    dtype = resolve_dtype(config.dtype, device, pretrained.config.dtype)
+    # These checkpoints are stored in fp32, which is no reason to forgo mixed precision.
+    stored = pretrained.config.dtype
+    dtype = resolve_dtype(config.dtype, device, None if stored == torch.float32 else stored)
     model_config = deepcopy(pretrained.config)
     model_config.num_labels = 2
     if config.dropout is not None:

@@ -93,6 +93,8 @@ def describe_pretrained(config: Config, source: Source) -> Pretrained:
         raise InputError(f"--entity-vocab is for a RoBERTa warm start; {source.name} has its own entity table")
     if config.mention_candidates and not pretrained.has_entities:
         raise InputError(f"--mention-candidates needs an entity vocabulary, and {source.name} has none")
+    if config.entities and not (pretrained.has_entities or pretrained.warm_start):
+        log.warning("%s has no entity vocabulary, so it runs without entities", source.name)
     if max(pretrained.entity_vocabulary.values(), default=0) >= pretrained.config.entity_vocab_size:
         raise InputError(f"{source.name}: its entity vocabulary is larger than its entity table")
     # Positions start after the padding id.

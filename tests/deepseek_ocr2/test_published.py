@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 import torch
 from peft import PeftModel
+from tokenizers import Tokenizer, models
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.helpers import changed_tensors, read_json, tensors
@@ -15,6 +18,7 @@ from tunebook.recipes.deepseek_ocr2.freeze import GROUPS
 from tunebook.recipes.deepseek_ocr2.model import build_model, load_model
 from tunebook.recipes.deepseek_ocr2.pages import open_pages
 from tunebook.recipes.deepseek_ocr2.source import load_processor
+from tunebook.recipes.deepseek_ocr2.tiny import NAMED_TOKENS
 
 CONFIG = Config(device="cpu")
 
@@ -28,6 +32,16 @@ def test_the_real_config(real_data):
     torch.testing.assert_close(encoder.rotary_emb.inv_freq, 1e6 ** -(torch.arange(32) / 32))
     names = [piece.name for pieces in published_layout(model).values() for piece in pieces]
     assert len(names) == 2707 and set(names) == read_json(folder / "model.safetensors.index.json")["weight_map"].keys()
+
+
+def test_the_real_tokenizer_config_supplies_the_added_tokens(real_data, tmp_path):
+    folder = shutil.copytree(real_data / "model_meta/DeepSeek-OCR-2", tmp_path / "real", copy_function=shutil.copyfile)
+    folder.chmod(0o755)
+    pieces = [*NAMED_TOKENS.values(), *map(str, range(128_000 - 3))]
+    Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [])).save(str(folder / "tokenizer.json"))
+    processor = load_processor(CONFIG, Source("real", folder))
+    assert processor.image_token_id == 128815 and processor.image_processor.tile_size == 768
+    assert processor.tokenizer("<td> a", add_special_tokens=False)["input_ids"][0] == 128821
 
 
 def reload(folder):

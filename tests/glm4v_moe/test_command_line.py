@@ -86,7 +86,7 @@ def test_presets_run_and_freeze_the_tower(glm, job, tmp_path, preset):
 
 
 def test_run_sh_launches_ranks(glm, job, plain, tmp_path):
-    glm.shell(job, "--save", "run", "--no-balance", cwd=tmp_path, NPROC_PER_NODE=2)
+    glm.shell(job, "--save", "run", "--report-to", "tensorboard", cwd=tmp_path, NPROC_PER_NODE=2, RANK=0)
     assert read_json(tmp_path / "run/args.json")["world_size"] == 2
     assert_same_training(tmp_path / "run", plain)
 
@@ -164,6 +164,15 @@ def test_a_killed_rank_ends_the_job(glm, job, tmp_path):
     assert process.returncode == 137 and "was killed by SIGKILL" in printed
 
 
+@pytest.mark.scale
+def test_modelarts_processes_per_card_join_without_torchrun(glm, job, plain, tmp_path):
+    cluster = {"RANK_SIZE": 2, "MASTER_PORT": free_port(), "OMP_NUM_THREADS": 1}
+    for card in [glm.start(job, "--save", tmp_path, RANK_ID=n, ASCEND_DEVICE_ID=n, **cluster) for n in (0, 1)]:
+        finish(card)
+    assert read_json(tmp_path / "args.json")["world_size"] == 2
+    assert_same_training(tmp_path, plain)
+
+
 def test_two_nodes_form_one_job_under_modelarts_variables(glm, job, plain, tmp_path):
     cluster = {
         "MA_NUM_HOSTS": 2,
@@ -219,6 +228,7 @@ def test_a_damaged_checkpoint_falls_back_on_the_one_before(glm, job, plain, tmp_
         file.write(b"oops")
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "lo')
+    assert "is damaged" in glm.refuses("export", "--load", run / "checkpoints/step-5", "--save", tmp_path / "export")
     printed = glm(job, "--save", run)
     assert "step-5 is damaged" in printed and "resuming after step 4" in printed
     assert steps(run) == steps(plain) and not changed_tensors(run / "export", plain / "export")

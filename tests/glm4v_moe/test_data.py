@@ -208,3 +208,14 @@ def test_check_reports_every_bad_row_and_the_overlap(glm, base, tmp_path):
         "⟦<think></think>\nYes<|user|>⟧",
     ):
         assert expected in printed
+
+
+def test_it_learns_to_call_a_tool(glm, base, tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"x": 1}'}}]}
+    row = {"messages": [{"role": "user", "content": "Go."}, call], "tools": [{"name": "f"}]}
+    data = write_lines(tmp_path / "tools.jsonl", [row])
+    flags = ["--data-path", data, "--eval-data-path", data, "--no-eval-first", "--train-iters", 40, "--lr", 5e-3]
+    glm("--load", base, flags, "--save", tmp_path / "run")
+    expected = "<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>1</arg_value>\n</tool_call>"
+    assert read_lines(tmp_path / "run/predictions.jsonl")[0]["prediction"] == expected
+    assert '<tools>\n{"name": "f"}' in glm("check", "--load", base, "--data-path", data)

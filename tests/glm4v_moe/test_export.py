@@ -1,3 +1,4 @@
+import math
 import re
 import shutil
 
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 from tests.glm4v_moe import stock
 from tests.helpers import changed_tensors, read_json, read_lines, steps, tensors
 from tunebook.core.model.parameters import count_parameters
+from tunebook.core.weights.overlays import CheckpointReader
 from tunebook.core.weights.source import Source
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.freeze import GROUPS, freeze
@@ -33,6 +35,12 @@ def test_lora_adapts_attention_mlps_and_experts_but_not_the_router(lora):
     assert adapted == expected | {f"mlp.{name}" for name in mlp} | {f"mlp.shared_experts.{name}" for name in mlp}
     assert all(value.any() for value in names.values())
     assert all(".merger." in name or ".downsample." in name for name in names if "lora_" not in name)
+
+
+def test_a_lora_checkpoint_holds_no_frozen_weights(lora):
+    shapes = CheckpointReader(lora / "checkpoints/step-5").shapes()
+    stored = sum(math.prod(shape) for key, shape in shapes.items() if key.startswith("model/"))
+    assert stored == read_json(lora / "parameters.json")["trainable"]
 
 
 def test_adapters_reload_and_merge(glm, lora, base, chats, tmp_path):

@@ -15,7 +15,7 @@ from transformers import (
 
 from tests.helpers import assert_same_training, changed_tensors, read_json, read_lines, steps, tensors
 from tunebook.core.model.parameters import count_parameters
-from tunebook.core.weights.overlays import stored_name
+from tunebook.core.weights.overlays import CheckpointReader, stored_name
 from tunebook.core.weights.source import find_source
 from tunebook.recipes.vision_petl import trainer
 from tunebook.recipes.vision_petl.backbone import Backbone
@@ -141,7 +141,12 @@ class TestEveryMethod:
             if not (value.requires_grad and NO_GRADIENT.search(name)):
                 assert torch.equal(value, before[name]) != value.requires_grad, name
         trainable = {stored_name(name) for name, value in model.named_parameters() if value.requires_grad}
-        assert tensors(run / "export").keys() == trainable
+        saved = {
+            key.removeprefix("model/")
+            for key in CheckpointReader(run / "checkpoints/step-6").shapes()
+            if key.startswith("model/")
+        }
+        assert tensors(run / "export").keys() == saved == trainable
 
     def test_two_ranks_match_one(self, runs, case):
         one, two, *_ = runs[case]
@@ -178,7 +183,8 @@ def test_a_linear_probe_reads_its_features_from_the_cache(petl, job, bases, tmp_
     flags = [*job, "--load", bases / "dinov2", "--method", "linear", "--no-augment"]
     petl(flags, "--cache-gib", 0, "--save", tmp_path / "plain")
     assert "exceed --cache-gib" in petl(flags, "--cache-gib", 1e-9, "--save", tmp_path / "too small")
-    petl(flags, "--save", tmp_path / "fills")
+    petl.on_ranks(2, [flags, "--save", tmp_path / "fills"])
+    assert_same_training(tmp_path / "fills", tmp_path / "plain")
     monkeypatch.setattr(Dinov2ForImageClassification, "forward", lambda *_: pytest.fail("the backbone ran"))
     petl(flags, "--save", tmp_path / "reads")
     assert_same_training(tmp_path / "reads", tmp_path / "plain", tolerance=1e-5)

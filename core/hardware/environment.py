@@ -1,0 +1,8 @@
+"""What the environment says about this process."""
+
+import os
+
+
+def launched_as_rank() -> bool:
+    """Some schedulers set RANK to the number of the node. torchrun always sets LOCAL_RANK too."""
+    return "RANK" in os.environ and "LOCAL_RANK" in os.environ
