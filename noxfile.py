@@ -1,6 +1,9 @@
 """Checks, run in the environment that started nox: a copy of torch per session would cost 6 GB each."""
 
+import json
 import sys
+import tempfile
+import zipfile
 from pathlib import Path
 
 import nox
@@ -43,3 +46,29 @@ for folder in ["core", *RECIPES]:
 def scale(session: nox.Session) -> None:
     """The slow proofs: four ranks, a checkpoint of 2 GB, 128 fake ranks, and many kills."""
     session.run(sys.executable, "-m", "pytest", "tests", "-m", "scale", "-rP", *session.posargs)
+
+
+@nox.session(default=False)
+def port(session: nox.Session) -> None:
+    """Follows docs/new-recipe.md, and fine-tunes SmolVLM with the result."""
+    session.run(sys.executable, "-m", "pytest", "tests/port", "-rP", *session.posargs)
+
+
+@nox.session(default=False)
+def package(session: nox.Session) -> None:
+    """Installs the last commit as a wheel, then from its git URL, outside the checkout, and runs the demo."""
+    with tempfile.TemporaryDirectory() as name, session.chdir(name):
+        folder = Path(name)
+        python, command = (str(folder / "venv/bin" / program) for program in ("python", "tunebook"))
+        session.run("git", "clone", "--quiet", str(ROOT), "clone")
+        session.run(sys.executable, "-m", "venv", "venv")
+        session.run(python, "-m", "pip", "wheel", "--quiet", "--no-deps", "./clone")
+        wheel = next(folder.glob("*.whl"))
+        if stray := [entry for entry in zipfile.ZipFile(wheel).namelist() if not entry.startswith("tunebook")]:
+            session.error(f"the wheel would put {stray[0]} into site-packages")
+        for number, origin in enumerate([str(wheel), f"git+{ROOT.as_uri()}"]):
+            session.run(python, "-m", "pip", "install", "--quiet", origin)
+            session.run(command, "glm4v_moe", "--save", f"run-{number}")
+            if json.loads((folder / f"run-{number}/eval.json").read_text())["exact_match"] < 90:
+                session.error(f"the demo did not learn when installed from {origin}")
+            session.run(python, "-m", "pip", "uninstall", "--quiet", "--yes", "tunebook")

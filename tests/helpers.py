@@ -62,8 +62,8 @@ class Recipe:
             command, env=environment, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
 
-    def shell(self, *arguments, status=0, **options):
-        return finish(self.start(*arguments, **options), status)
+    def shell(self, *arguments, status=0, timeout=600, **options):
+        return finish(self.start(*arguments, **options), status, timeout)
 
 
 def torchrun(count, module, *arguments):

@@ -4,6 +4,7 @@ import importlib
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import time
 
@@ -88,6 +89,15 @@ class Survival:
             member.terminate()
         process.join(60)
         assert process.exitcode == 143 and saved_step(tmp_path) == len(steps(tmp_path))
+
+    @pytest.mark.scale
+    @pytest.mark.parametrize("count", [1, 2])
+    def test_a_copy_of_the_folder_runs_its_own_code(self, recipe, exact_job, tmp_path, count):
+        copy = shutil.copytree(recipe.script.parent, tmp_path / "mine")
+        with (copy / "trainer.py").open("a") as file:
+            file.write('print("from the copy")\n')
+        printed = recipe.shell(exact_job, "--save", "run", script=copy / "run.sh", cwd=tmp_path, NPROC_PER_NODE=count)
+        assert printed.count("from the copy") == read_json(tmp_path / "run/args.json")["world_size"] == count
 
     @pytest.mark.scale
     def test_saved_on_two_ranks_and_resumed_on_one_or_four(self, recipe, exact_job, tmp_path):

@@ -1,6 +1,6 @@
 """Conversations as training samples."""
 
-import re
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,14 @@ from tunebook.core.language.samples import STAND_IN, TextSample
 from tunebook.core.language.tokens import show_supervised
 from tunebook.core.weights.source import Source, processor_folder, resolve_source
 
-from .chat import Chat, Tokens, check_turns
+from .chat import Chat
 from .config import Config
-from .media import MediaEncoder, Patches
+from .media import PLACEHOLDER, Encoded, MediaEncoder
 from .model import load_config
 from .tiny import write_tiny
+from .turns import Tokens, check_turns
 
 TOWER = frozenset({"tower"})
-PLACEHOLDERS = re.compile(r"<\|image\|>|<\|video\|>")
 CHARACTERS_PER_TOKEN = 4
 
 
@@ -72,15 +72,15 @@ class Conversations:
     def load(self, index: int, epoch: int) -> TextSample:
         with self.records.naming_row(index):
             conversation = self.records[index]
-            patches = [self._media.encode(*item) for item in conversation.media]
+            encoded = [self._media.encode(*item) for item in conversation.media]
             text = self.chat.render(conversation)
-            if len(PLACEHOLDERS.findall(text)) != len(patches):
+            if len(PLACEHOLDER.findall(text)) != len(encoded):
                 raise BadRow("the chat template does not place all of its images and videos")
-            expansions = iter(patches)
-            tokens = self.chat.tokenise(conversation, PLACEHOLDERS.sub(lambda _: next(expansions).text, text))
-            return self._sample(index, tokens, patches)
+            expansions = iter(encoded)
+            tokens = self.chat.tokenise(conversation, PLACEHOLDER.sub(lambda _: next(expansions)[0], text))
+            return self._sample(index, tokens, encoded)
 
-    def _sample(self, index: int, tokens: Tokens, patches: list[Patches]) -> TextSample:
+    def _sample(self, index: int, tokens: Tokens, encoded: list[Encoded]) -> TextSample:
         length, notes = len(tokens.ids), []
         if self._training and length > self._config.seq_length:
             length = self._cut_length(tokens)
@@ -94,12 +94,10 @@ class Conversations:
         for answer in tokens.answers:
             supervised[answer.start : answer.stop] = True
 
-        media, grids = {}, torch.empty(0, 3)
-        image_runs = [token == self._processor.image_token_id for token in ids]
-        if images := sum(now and not before for before, now in zip([False, *image_runs], image_runs, strict=False)):
-            grids = torch.cat([item.grids for item in patches])[:images]
-            pixel_values = torch.cat([item.pixel_values for item in patches])[: int(grids.prod(dim=1).sum())]
-            media = {"pixel_values": pixel_values, "image_grid_thw": grids}
+        ends = accumulate(text.count(self._processor.image_token) for text, _ in encoded)
+        image_tokens = ids.count(self._processor.image_token_id)
+        kept = [inputs for (_, inputs), end in zip(encoded, ends, strict=True) if end <= image_tokens]
+        media = {name: torch.cat([inputs[name] for inputs in kept]) for name in kept[0]} if kept else {}
         targets = int(supervised.sum())
         return TextSample(
             index=index,
@@ -110,7 +108,7 @@ class Conversations:
             notes=tuple(notes),
             input_ids=torch.tensor(ids),
             supervised=supervised,
-            positions=self._media.positions(ids, grids),
+            positions=self._media.positions(ids, media),
             prompt_length=tokens.prompt_length,
             media=media,
         )
@@ -127,9 +125,9 @@ class Conversations:
         return ends[-1]
 
     def stand_in(self, branches: frozenset[str]) -> TextSample:
-        patches = [self._media.smallest()] if branches else []
-        ids = self.chat.encoder.encode("." + "".join(item.text for item in patches))
-        return self._sample(STAND_IN, Tokens(ids, [], len(ids), dropped_reasoning=False), patches)
+        encoded = [self._media.smallest()] if branches else []
+        ids = self.chat.encoder.encode("." + "".join(text for text, _ in encoded))
+        return self._sample(STAND_IN, Tokens(ids, [], len(ids)), encoded)
 
     def show(self, sample: TextSample) -> str:
         return show_supervised(self.chat.encoder, sample, self._processor.image_token)

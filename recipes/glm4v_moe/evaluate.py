@@ -17,11 +17,11 @@ from tunebook.core.report.content import WORST_SAMPLES, Example
 from tunebook.core.training.evaluation import Evaluation, evaluating, make_output_folder
 from tunebook.core.weights.source import resolve_source
 
-from .chat import split_reasoning
 from .config import Config
 from .data import Conversations, load_processor
 from .model import Loaded, load_model
 from .tiny import write_tiny
+from .turns import split_reasoning
 
 
 def evaluate(loaded: Loaded, dataset: Conversations, config: Config, *, scored: bool = True) -> Evaluation:

@@ -1,6 +1,6 @@
 """Pictures and videos as the tower's patches, and the positions of their tokens."""
 
-from dataclasses import dataclass
+import re
 from itertools import groupby
 from typing import Any
 
@@ -13,17 +13,15 @@ from tunebook.core.errors import BadRow
 
 from .config import Config
 
+PLACEHOLDER = re.compile(r"<\|image\|>|<\|video\|>")
 
-@dataclass(frozen=True)
-class Patches:
-    """A video's pairs of frames pass through the tower as images do, so both take this form."""
-
-    pixel_values: torch.Tensor  # [patches, 3 * 2 * 14 * 14]
-    grids: torch.Tensor  # [images, 3]: 1, then the height and width in patches
-    text: str  # what replaces the template's placeholder
+# The text that replaces the template's placeholder, and the model's inputs, which join along dimension 0.
+Encoded = tuple[str, dict[str, torch.Tensor]]
 
 
 class MediaEncoder:
+    """Gives `pixel_values` [patches, 3 * 2 * 14 * 14], and `image_grid_thw` [images, 3] in patches."""
+
     def __init__(self, processor: Any, config: Config) -> None:
         self._processor, self._config = processor, config
         self._merge = processor.image_processor.merge_size
@@ -36,21 +34,21 @@ class MediaEncoder:
         longest = most * frames if most else max(shortest, preprocessor.size["longest_edge"])
         return {"shortest_edge": min(shortest, longest), "longest_edge": longest}
 
-    def encode(self, kind: str, media: Media) -> Patches:
+    def encode(self, kind: str, media: Media) -> Encoded:
         try:
             return self.image(load_image(media)) if kind == "image" else self._video(media)
         except ValueError as error:
             raise BadRow(f"the processor refuses its {kind}: {error}") from None
 
-    def image(self, image: Image.Image, limits: dict[str, int] | None = None) -> Patches:
+    def image(self, image: Image.Image, limits: dict[str, int] | None = None) -> Encoded:
         inputs = self._processor.image_processor(images=[image], size=limits or self._image_limits, return_tensors="pt")
-        return Patches(inputs["pixel_values"], inputs["image_grid_thw"], self._processor.replace_image_token(inputs, 0))
+        return self._processor.replace_image_token(inputs, 0), dict(inputs)
 
-    def smallest(self) -> Patches:
+    def smallest(self) -> Encoded:
         """One token of black."""
         return self.image(Image.new("RGB", (1, 1)), {"shortest_edge": 1, "longest_edge": 1})
 
-    def _video(self, media: Media) -> Patches:
+    def _video(self, media: Media) -> Encoded:
         preprocessor = self._processor.video_processor
         video = read_video(
             media, self._config.video_fps, self._config.video_max_frames, preprocessor.temporal_patch_size
@@ -66,8 +64,12 @@ class MediaEncoder:
             return_tensors="pt",
         )
         pairs, height, width = inputs["video_grid_thw"][0].tolist()
-        grids = torch.tensor([[1, height, width]] * pairs)
-        return Patches(inputs["pixel_values_videos"], grids, self._processor.replace_video_token(inputs, 0))
+        # The tower takes each pair of frames as an image of its own.
+        as_images = {
+            "pixel_values": inputs["pixel_values_videos"],
+            "image_grid_thw": torch.tensor([[1, height, width]] * pairs),
+        }
+        return self._processor.replace_video_token(inputs, 0), as_images
 
     def estimate_tokens(self, kind: str, media: Media) -> int:
         """From an image's header; a video counts as the frame cap allows."""
@@ -79,9 +81,9 @@ class MediaEncoder:
         width, height = image_size(media)
         return int(min(most, width * height // token_area))
 
-    def positions(self, ids: list[int], grids: torch.Tensor) -> torch.Tensor:
+    def positions(self, ids: list[int], inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         """Multimodal rotary positions [3, T]: time, row and column. Text has the same position on all three."""
-        parts, start, remaining = [], 0, iter(grids.tolist())
+        parts, start, remaining = [], 0, iter(inputs["image_grid_thw"].tolist() if inputs else ())
         for is_image, run in groupby(ids, key=lambda token: token == self._processor.image_token_id):
             if is_image:
                 _, height, width = next(remaining)

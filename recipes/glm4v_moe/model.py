@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForImageTextToText, Glm4vMoeConfig, PreTrainedModel
-from transformers.models.glm4v_moe.modeling_glm4v_moe import Glm4vMoeTextTopkRouter
+from transformers import CONFIG_MAPPING, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers.models.glm4v_moe.modeling_glm4v_moe import Glm4vMoeTextTopkRouter, load_balancing_loss_func
 
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.device import resolve_device
@@ -24,6 +24,7 @@ from tunebook.core.weights.source import Source
 from .config import Config
 from .freeze import LORA_MODULES, LORA_PARAMETERS, freeze
 
+MODEL_TYPE = "glm4v_moe"
 EMBEDDING_STD = 0.02
 
 
@@ -35,8 +36,8 @@ class Loaded:
     changed: set[str]  # the tensors that did not come from the base folder
 
 
-def load_config(source: Source) -> Glm4vMoeConfig:
-    return Glm4vMoeConfig.from_dict(read_config(source.folder, "glm4v_moe"))
+def load_config(source: Source) -> PreTrainedConfig:
+    return CONFIG_MAPPING[MODEL_TYPE].from_dict(read_config(source.folder, MODEL_TYPE))
 
 
 def build_model(config: Config, source: Source) -> tuple[PreTrainedModel, dict[str, Any] | None]:
@@ -81,3 +82,8 @@ def units(model: PreTrainedModel) -> list[nn.Module]:
 
 def routers(model: PreTrainedModel) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, Glm4vMoeTextTopkRouter)]
+
+
+def balance_loss(model: PreTrainedModel, router_logits: list[torch.Tensor]) -> torch.Tensor:
+    sizes = model.config.text_config
+    return load_balancing_loss_func(tuple(router_logits), sizes.n_routed_experts, sizes.num_experts_per_tok)

@@ -1,7 +1,6 @@
 """Training, top to bottom. Every rank runs all of it."""
 
 import torch
-from transformers.models.glm4v_moe.modeling_glm4v_moe import load_balancing_loss_func
 
 from tunebook.core.data.batches import Batches, MicroBatch
 from tunebook.core.language.experts import ExpertLoad
@@ -18,7 +17,7 @@ from .data import load_processor, open_conversations
 from .evaluate import evaluate
 from .export import export
 from .freeze import GROUPS
-from .model import load_model, routers, units
+from .model import balance_loss, load_model, routers, units
 from .tiny import write_tiny
 
 
@@ -37,7 +36,7 @@ def train(config: Config) -> None:
         run.describe(config, source, batches, evaluates=held_out is not None)
 
         loaded = load_model(config, source, training=True)
-        model, text_config = loaded.model, loaded.model.config.text_config
+        model = loaded.model
         optimizer = build_optimizer(model, config)
         step = TrainStep(model, optimizer, config, batches.total_steps, loaded.dtype, blocks=units(model))
         expert_load = ExpertLoad(routers(model))
@@ -47,9 +46,8 @@ def train(config: Config) -> None:
             with expert_load.recording(sum(sample.tokens for sample in micro_batch.samples)) as router_logits:
                 loss = next_token_loss(model, with_stand_in(micro_batch, dataset.stand_in), loaded.dtype)
             if config.router_aux_loss and micro_batch.samples:
-                experts, chosen = text_config.n_routed_experts, text_config.num_experts_per_tok
-                balance = load_balancing_loss_func(tuple(router_logits), experts, chosen)
-                balance = balance * config.router_aux_loss * sum(sample.count for sample in micro_batch.samples)
+                weight = config.router_aux_loss * sum(sample.count for sample in micro_batch.samples)
+                balance = weight * balance_loss(model, router_logits)
                 # Its gradient without its value, so that the logged loss stays the cross-entropy.
                 loss = loss + balance - balance.detach()
             return loss

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -64,3 +65,20 @@ def test_the_two_commands_share_one_environment_and_recover(checkout, tmp_path):
     assert "PIP" not in checkout("recipes/glm4v_moe/run.sh") + checkout("tests/run.sh")
     (tmp_path / "pyproject.toml").write_text("changed")
     assert "PIP" in checkout("recipes/glm4v_moe/run.sh")
+
+
+def test_a_copy_inside_recipes_is_found_by_the_command_and_by_nox(tmp_path):
+    for name in ("core", "recipes", "src"):
+        shutil.copytree(ROOT / name, tmp_path / name, symlinks=True)
+    shutil.copy(ROOT / "noxfile.py", tmp_path)
+    copy = shutil.copytree(tmp_path / "recipes/luke_squad", tmp_path / "recipes/mine")
+    (copy / "config.py").write_text((copy / "config.py").read_text().replace("n_best", "my_best"))
+    (tmp_path / "tests/mine").mkdir(parents=True)
+
+    def output(*command):
+        variables = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path / "src")}
+        return subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=True).stdout
+
+    assert "--my-best" in output("bash", copy / "run.sh", "--help")
+    assert "--my-best" in output(sys.executable, "-m", "tunebook", "mine", "--help")
+    assert "* mine" in output(sys.executable, "-m", "nox", "--list")
