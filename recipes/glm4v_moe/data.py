@@ -11,7 +11,6 @@ from tunebook.core.data.check import check_data, media_digest
 from tunebook.core.data.conversations import Conversation, parse_conversation
 from tunebook.core.data.records import Records
 from tunebook.core.data.rows import Row, Rows, open_rows
-from tunebook.core.data.video import require_video_support
 from tunebook.core.errors import BadRow, InputError
 from tunebook.core.files import digest
 from tunebook.core.language.samples import STAND_IN, TextSample
@@ -24,6 +23,7 @@ from .media import PLACEHOLDER, Encoded, MediaEncoder
 from .model import load_config
 from .tiny import write_tiny
 from .turns import Tokens, check_turns
+from .video import require_video_support
 
 TOWER = frozenset({"tower"})
 CHARACTERS_PER_TOKEN = 4

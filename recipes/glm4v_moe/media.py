@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 
 from tunebook.core.data.images import Media, image_size, load_image
-from tunebook.core.data.video import read_video
 from tunebook.core.errors import BadRow
 
 from .config import Config
+from .video import read_video
 
 PLACEHOLDER = re.compile(r"<\|image\|>|<\|video\|>")
 

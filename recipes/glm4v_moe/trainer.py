@@ -3,7 +3,6 @@
 import torch
 
 from tunebook.core.data.batches import Batches, MicroBatch
-from tunebook.core.language.experts import ExpertLoad
 from tunebook.core.language.loss import next_token_loss
 from tunebook.core.language.samples import TextSample, with_stand_in
 from tunebook.core.training.run import open_run
@@ -15,6 +14,7 @@ from . import demo
 from .config import Config
 from .data import load_processor, open_conversations
 from .evaluate import evaluate
+from .experts import ExpertLoad
 from .export import export
 from .freeze import GROUPS
 from .model import balance_loss, load_model, routers, units

@@ -13,7 +13,6 @@ from torchvision.transforms import InterpolationMode, v2
 from tunebook.core.console import log
 from tunebook.core.data.batches import Sample
 from tunebook.core.data.check import SUPERVISED_MARKS, check_data, media_digest
-from tunebook.core.data.feature_cache import FeatureCache
 from tunebook.core.data.images import load_image
 from tunebook.core.data.records import Records
 from tunebook.core.errors import BadRow, InputError, some
@@ -24,6 +23,7 @@ from tunebook.core.weights.source import Source, processor_folder, resolve_sourc
 
 from .backbone import BLOCKS, load_processor
 from .config import Config
+from .feature_cache import FeatureCache
 from .listing import Picture, find_splits, open_pictures
 from .tiny import write_tiny
 

@@ -8,7 +8,6 @@ import torch
 from tunebook.core.console import log
 from tunebook.core.data.batches import MicroBatch, evaluation_batches
 from tunebook.core.data.check import media_digest
-from tunebook.core.data.feature_cache import FeatureCache
 from tunebook.core.hardware import ranks
 from tunebook.core.model.parameters import trainable_parameters
 from tunebook.core.training.evaluation import evaluating
@@ -17,6 +16,7 @@ from tunebook.core.weights.source import Source
 from .backbone import HEAD
 from .config import Config
 from .data import NO_LABEL, Pictures, PictureSample
+from .feature_cache import FeatureCache
 from .model import Loaded
 
 ENTRY_OVERHEAD_BYTES = 128

@@ -10,10 +10,10 @@ from transformers import AutoProcessor
 from tests.glm4v_moe import stock
 from tests.helpers import noise, read_json, read_lines, steps, write_lines
 from tunebook.core.data.rows import Rows, open_rows
-from tunebook.core.data.video import read_video
 from tunebook.recipes.glm4v_moe.chat import CONTROL_TOKENS
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.data import Conversations
+from tunebook.recipes.glm4v_moe.video import read_video
 
 SUPERVISED = {
     "one image": ["<think></think>\nA cat.<|user|>"],

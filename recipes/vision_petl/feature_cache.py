@@ -1,4 +1,4 @@
-"""The outputs of a frozen tower or backbone, kept on disk."""
+"""The outputs of a frozen backbone, kept on disk."""
 
 import os
 import shutil
