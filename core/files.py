@@ -16,6 +16,8 @@ from tunebook.core.errors import InputError
 
 WHOLE_FILE_BYTES = 64 * 2**20
 SAMPLED_BLOCKS = 1024
+# JSON may leave these as they are, but many readers end a line at them.
+ESCAPED_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def cache_folder() -> Path:
@@ -45,7 +47,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def json_line(value: Any) -> str:
-    return json.dumps(_finite(value), ensure_ascii=False, default=str) + "\n"
+    return json.dumps(_finite(value), ensure_ascii=False, default=str).translate(ESCAPED_BREAKS) + "\n"
 
 
 def write_json_lines(path: Path, values: Iterable[Any]) -> None:

@@ -49,7 +49,7 @@ class Survival:
         flags = [
             *noisy_job,
             "--train-iters",
-            4 * kills,
+            5 * kills,
             "--save-interval",
             1,
             "--keep-checkpoints",
@@ -63,7 +63,10 @@ class Survival:
             before, process = saved_step(run), start(recipe, flags, "--save", run)
             wait_until(lambda before=before: saved_step(run) > before, process)
             if number % 2:
-                time.sleep(generator.uniform(0, 0.1))
+                # Anywhere in the next step, whose length the one before it tells.
+                first, started = saved_step(run), time.monotonic()
+                wait_until(lambda first=first: saved_step(run) > first, process)
+                time.sleep(generator.random() * (time.monotonic() - started))
             else:
                 wait_until(lambda: any(run.glob("checkpoints/.step-*.partial/*.distcp")), process)
             workers = psutil.Process(process.pid).children()

@@ -50,8 +50,12 @@ def decoder_activation_bytes(model: Any, tokens: int, dtype: torch.dtype, *, rec
                 expert_updates.append(sum(weight.numel() for weight in experts.parameters()) * dtype.itemsize)
         blocks.append(size)
 
-    # The copies that are alive, and the gradient of one.
-    updates = (max(expert_updates) if recompute else sum(expert_updates)) + max(expert_updates) if expert_updates else 0
     logits = min(tokens * head.out_features, LOGITS_PER_CHUNK) * (dtype.itemsize + FP32_BYTES)
-    per_token = stack_bytes(blocks, width, dtype, recompute=recompute) + 3 * width * FP32_BYTES
-    return int(tokens * per_token + max(logits, tokens * max(blocks) // 4) + updates)
+    final_norm = tokens * 3 * width * FP32_BYTES
+    largest_block, largest_update = tokens * max(blocks), max(expert_updates, default=0)
+    # The peak is in the loss, or in a block's backward pass, with its gradients.
+    gradients = largest_block // 4 + largest_update
+    if recompute:
+        block_inputs = tokens * len(blocks) * width * dtype.itemsize
+        return int(block_inputs + max(final_norm + logits, largest_block + largest_update + gradients))
+    return int(tokens * sum(blocks) + sum(expert_updates) + max(final_norm + logits, gradients))

@@ -1,5 +1,6 @@
 """Spreads a model over the ranks: FSDP2 for large ones, DDP for small ones."""
 
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -35,6 +36,8 @@ def shard(
     if mesh.world_size == 1 and not mesh.cpu_offload and (dtype == torch.float32 or device.type == "mps"):
         return
     ranks.start_process_group(device)
+    # Towers return views. That matters only to code that changes them in place, which transformers does not.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
 
     def apply(module: nn.Module, over: DeviceMesh, compute_dtype: torch.dtype = dtype) -> Any:
         return fully_shard(

@@ -32,7 +32,7 @@ def tower_bytes(tower: Any, config: Config, dtype: torch.dtype) -> int:
     sam, encoder = tower.sam_encoder.config, tower.vision_encoder.config
     sam_trains = trains(tower.sam_encoder)
     encoder_block = block_bytes(encoder.hidden_size, 4 * encoder.hidden_size, encoder.intermediate_size, dtype)
-    total = 0
+    total = largest_bias = 0
     for side, count in ((sam.image_size, 1), (int(sam.image_size * TILE_SHARE), MOST_TILES)):
         patches = (side // sam.patch_size) ** 2
         # SAM adds a position bias to each attention matrix, so it does keep them. Its MLP has no gate.
@@ -47,4 +47,5 @@ def tower_bytes(tower: Any, config: Config, dtype: torch.dtype) -> int:
             blocks, encoder.hidden_size, dtype, recompute=config.recompute, has_graph=trains(tower)
         )
         total += count * (view + 3 * side**2 * dtype.itemsize)
-    return (config.micro_batch_size or 1) * total
+        largest_bias = max(largest_bias, count * sam.num_attention_heads * patches * max(keys) * dtype.itemsize)
+    return (config.micro_batch_size or 1) * (total + largest_bias)
