@@ -85,13 +85,15 @@ class Survival:
         assert steps(run) == steps(whole) and not changed_tensors(run / "export", whole / "export")
 
     def test_sigterm_to_every_process_saves_and_exits(self, recipe, noisy_job, tmp_path):
-        flags = ["--train-iters", 10_000, "--save-interval", 3, "--num-workers", 1, "--save", tmp_path]
-        process = start(recipe, noisy_job, flags)
-        wait_until(lambda: saved_step(tmp_path), process)
+        run = tmp_path / "run"
+        process = start(
+            recipe, noisy_job, "--train-iters", 10_000, "--save-interval", 3, "--num-workers", 1, "--save", run
+        )
+        wait_until(lambda: saved_step(run), process)
         for member in (*psutil.Process(process.pid).children(), process):
             member.terminate()
         process.join(60)
-        assert process.exitcode == 143 and saved_step(tmp_path) == len(steps(tmp_path))
+        assert process.exitcode == 143 and saved_step(run) == len(steps(run))
 
     @pytest.mark.scale
     @pytest.mark.parametrize("count", [1, 2])

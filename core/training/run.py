@@ -5,24 +5,24 @@ import signal
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import torch
 
-from tunebook.core.config import RunConfig, flag
+from tunebook.core.config import RunConfig
 from tunebook.core.console import log
 from tunebook.core.data.batches import Batch, Batches
 from tunebook.core.errors import InputError, Terminated
-from tunebook.core.files import json_line, write_json, write_once
+from tunebook.core.files import write_json, write_once
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.device import peak_memory_gib
 from tunebook.core.model.parameters import Groups, count_parameters, parameter_table
 from tunebook.core.report.page import write_report
 from tunebook.core.storage.mirror import Mirror
 from tunebook.core.storage.remote import StorageError
+from tunebook.core.training.args import compare_with_earlier_run, describe_run
 from tunebook.core.training.checkpoints import Checkpoints
 from tunebook.core.training.evaluation import Evaluation
 from tunebook.core.training.folder import claim_folder, logging_to
@@ -31,9 +31,7 @@ from tunebook.core.training.profiler import start_profiler
 from tunebook.core.training.step import TrainStep
 from tunebook.core.training.trackers import require_trackers, start_trackers
 from tunebook.core.weights.checksums import find_damage
-from tunebook.core.weights.source import ARGS_FILE, FORMAT_VERSION, Source, list_checkpoints, read_versioned
-
-LIBRARIES = ("tunebook", "torch", "transformers", "peft", "accelerate")
+from tunebook.core.weights.source import ARGS_FILE, Source
 
 
 @contextmanager
@@ -90,20 +88,8 @@ class Run:
         self._config, self._source, self._total_steps = config, source, batches.total_steps
         if config.export_best and not evaluates:
             raise InputError("--export-best needs --eval-data-path")
-        self.args = {
-            "format_version": FORMAT_VERSION,
-            "settings": _resolved_settings(config),
-            "world_size": ranks.world_size(),
-            "total_steps": batches.total_steps,
-            "versions": {name: version(name) for name in LIBRARIES},
-            "identity": {
-                "training data": batches.dataset.fingerprint,
-                "base model": ranks.on_main(source.fingerprint),
-                **{flag(name): getattr(config, name) for name in ("seed", "global_batch_size", "shuffle")},
-                **(identity or {}),
-            },
-        }
-        ranks.on_main(self._compare_with_earlier_run)
+        self.args = describe_run(config, source, batches, identity or {})
+        ranks.on_main(lambda: compare_with_earlier_run(self.folder, self.args))
         log.info(
             "training on %d samples for %d steps of %d (%.3g epochs), on %d rank(s), into %s",
             len(batches.dataset),
@@ -113,19 +99,6 @@ class Run:
             ranks.world_size(),
             self.folder,
         )
-
-    def _compare_with_earlier_run(self) -> None:
-        if not (list_checkpoints(self.folder) or self.export_folder.exists()):
-            return
-        earlier = read_versioned(self.folder / ARGS_FILE)
-        if differences := _differences(earlier["identity"], self.args["identity"]):
-            raise InputError(
-                f"cannot resume {self.folder}, which began with other settings: {'; '.join(differences)}. "
-                "Repeat its command, or use a new --save"
-            )
-        settings = [{flag(name): value for name, value in args["settings"].items()} for args in (earlier, self.args)]
-        for difference in _differences(*settings):
-            log.info("resuming with a change: %s", difference)
 
     def start(
         self,
@@ -266,19 +239,3 @@ class Run:
         shown = evaluation or Evaluation({}, [])
         if ranks.is_main():
             write_report(self.folder, shown.worst, shown.confusion)
-
-
-def _resolved_settings(config: RunConfig) -> dict[str, Any]:
-    settings = dataclasses.asdict(config) | {"micro_batch_size": config.micro_batch_for(ranks.world_size())}
-    if config.processor_path and Path(config.processor_path).exists():
-        settings["processor_path"] = Path(config.processor_path).absolute()
-    return {name: str(value.absolute()) if isinstance(value, Path) else value for name, value in settings.items()}
-
-
-def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    shown = [(name, json_line(before[name]).strip(), json_line(now[name]).strip()) for name in now if name in before]
-    return [
-        f"{name} was {old} and is now {new}" if name.startswith("--") else f"the {name} differs"
-        for name, old, new in shown
-        if old != new
-    ]

@@ -7,9 +7,10 @@ from transformers import GenerationConfig
 
 from tunebook.core.console import log
 from tunebook.core.errors import InputError
-from tunebook.core.weights.export import Tuned, copy_model_files, export_model, export_tuned_weights
+from tunebook.core.weights.export import Tuned, export_model, export_tuned_weights
 from tunebook.core.weights.export_verb import plan_export
 from tunebook.core.weights.layout import native_layout
+from tunebook.core.weights.side_files import copy_model_files
 from tunebook.core.weights.source import Source, processor_folder
 
 from .config import Config

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.core.console import log
-from tunebook.core.weights.export import Tuned, copy_model_files, export_model, export_tuned_weights
+from tunebook.core.weights.export import Tuned, export_model, export_tuned_weights
 from tunebook.core.weights.export_verb import plan_export
+from tunebook.core.weights.side_files import copy_model_files
 from tunebook.core.weights.source import Source, processor_folder
 
 from .config import Config

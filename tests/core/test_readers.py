@@ -4,6 +4,7 @@ import json
 import tracemalloc
 
 import numpy as np
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -90,6 +91,20 @@ def test_large_files_are_indexed_not_held(tmp_path, array):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert records[7777] == rows[7777] and peak < path.stat().st_size / 8
+
+
+def test_a_saved_dataset_with_embedded_images(tmp_path):
+    data = noise(tmp_path / "a.png", 4, 4).read_bytes()
+    rows = [
+        {"query": "<image>?", "response": str(n), "images": [{"bytes": data, "path": "gone.png"}]} for n in range(2)
+    ]
+    names = ["data-00000-of-00002.arrow", "data-00001-of-00002.arrow"]
+    for name, row in zip(names, rows, strict=True):
+        table = pyarrow.Table.from_pylist([row])
+        with pyarrow.ipc.new_stream(tmp_path / name, table.schema) as stream:
+            stream.write(table)
+    (tmp_path / "state.json").write_text(json.dumps({"_data_files": [{"filename": name} for name in names]}))
+    assert read_all(tmp_path) == rows and parse_conversation(rows[1], tmp_path).media == [("image", data)]
 
 
 def test_every_conversation_form_is_the_same_conversation(tmp_path):

@@ -192,3 +192,10 @@ def test_the_scorer_gives_the_official_figures(luke, real_data, tmp_path, number
         # With no unanswerable questions, the answerable part is the whole.
         prefix = f"{part.lower()}_answer_" if part and "no_answer_f1" in scores else ""
         assert scores[prefix + OFFICIAL_NAMES.get(figure, figure)] == pytest.approx(expected, abs=5e-4), name
+
+
+def test_the_report_marks_the_span_and_escapes_the_passage(luke, job, tmp_path):
+    data = write_lines(tmp_path / "rows.jsonl", [question("<script>alert(1)</script> in Oslo, they said.", "Oslo")])
+    luke(job, "--data-path", data, "--eval-data-path", data, "--lr", 0, "--save", tmp_path / "run")
+    page = (tmp_path / "run/report.html").read_text()
+    assert '<span class="right">Oslo</span>' in page and "&lt;" in page and "<script" not in page

@@ -104,6 +104,7 @@ def test_eval_predict_and_python_agree_after_the_run_moves(petl, photos, tmp_pat
         and read_json(run / "eval.json")["top5"] == 100
     )
     petl("predict", "--load", run / "export", "--images", photos / "test", "--top-k", 2, "--save", tmp_path / "predict")
+    assert '<table class="confusion">' in (run / "report.html").read_text(encoding="utf-8")
     rows = read_lines(tmp_path / "predict/predictions.jsonl")
     assert [row["top"] for row in rows] == Classifier(run, "cpu").predict([row["id"] for row in rows], top_k=2)
     assert "bare backbone" in petl.refuses(
