@@ -49,7 +49,7 @@ class Survival:
         flags = [
             *noisy_job,
             "--train-iters",
-            5 * kills,
+            4 * kills + 15,
             "--save-interval",
             1,
             "--keep-checkpoints",
@@ -62,6 +62,7 @@ class Survival:
         for number in range(kills):
             before, process = saved_step(run), start(recipe, flags, "--save", run)
             wait_until(lambda before=before: saved_step(run) > before, process)
+            workers = psutil.Process(process.pid).children()
             if number % 2:
                 # Anywhere in the next step, whose length the one before it tells.
                 first, started = saved_step(run), time.monotonic()
@@ -69,7 +70,6 @@ class Survival:
                 time.sleep(generator.random() * (time.monotonic() - started))
             else:
                 wait_until(lambda: any(run.glob("checkpoints/.step-*.partial/*.distcp")), process)
-            workers = psutil.Process(process.pid).children()
             process.kill()
             for worker in workers:
                 worker.kill()
@@ -105,9 +105,17 @@ class Survival:
         assert printed.count("from the copy") == read_json(tmp_path / "run/args.json")["world_size"] == count
 
     @pytest.mark.scale
-    def test_saved_on_two_ranks_and_resumed_on_one_or_four(self, recipe, exact_job, tmp_path):
+    def test_saved_on_two_ranks_and_resumed_on_one_two_or_four(self, recipe, exact_job, noisy_job, tmp_path):
         recipe(exact_job, "--save", tmp_path / "whole")
-        recipe.on_ranks(2, *([exact_job, "--stop-at-step", 2, "--save", tmp_path / name] for name in ("one", "four")))
+        noisy = [*noisy_job, "--train-iters", 6, "--num-workers", 1, "--save"]
+        recipe.on_ranks(
+            2,
+            *([exact_job, "--stop-at-step", 2, "--save", tmp_path / name] for name in ("one", "four")),
+            [noisy, tmp_path / "noisy"],
+            [noisy, tmp_path / "two", "--stop-at-step", 1],
+            [noisy, tmp_path / "two"],
+        )
+        assert not changed_tensors(tmp_path / "two/export", tmp_path / "noisy/export")
         recipe(exact_job, "--save", tmp_path / "one")
         recipe.on_ranks(4, [exact_job, "--save", tmp_path / "four"])
         for name in ("one", "four"):

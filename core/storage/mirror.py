@@ -95,7 +95,7 @@ class Mirror:
 
         def send() -> None:
             for name in pending:
-                for file in sorted(local.get(name, self._folder / name).iterdir()):
+                for file in sorted((self._folder / name).iterdir()):
                     if file.name != CHECKPOINT_FILE:
                         self._remote.upload(file, f"{name}/{file.name}")
 

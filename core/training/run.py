@@ -218,6 +218,8 @@ class Run:
         self._exported_step = self._best_step() or self._total_steps
         if self._exported_step != self._total_steps:
             best = self._checkpoints.folder(self._exported_step)
+            if self._mirror and sum(ranks.gather(self._owner)) > 1:
+                self._mirror.download_run()  # Each node has only its own ranks' part.
             if damage := find_damage(best):
                 raise InputError(f"the best checkpoint, {best}, is gone or damaged ({damage}). Drop --export-best")
             log.info("step %d has the best %s", self._exported_step, self._config.export_best)

@@ -49,7 +49,7 @@ def train(config: Config) -> None:
                 weight = config.router_aux_loss * sum(sample.count for sample in micro_batch.samples)
                 balance = weight * balance_loss(model, router_logits)
                 # Its gradient without its value, so that the logged loss stays the cross-entropy.
-                loss = loss + balance - balance.detach()
+                loss = loss + (balance - balance.detach())
             return loss
 
         steps_done = run.start(step, GROUPS, loaded.lora, also_keep=loaded.changed)
