@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 from tunebook.core.errors import InputError
 from tunebook.core.model.mesh import Mesh
 
-Attention = Literal["eager", "sdpa", "flash_attn"]
+Attention = Literal["auto", "eager", "sdpa", "flash_attn"]
 DtypeName = Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"]
 InitStrategy = Literal[
     "zero", "uniform", "normal", "xavier_uniform", "xavier_normal", "kaiming_uniform", "kaiming_normal", "orthogonal"
@@ -180,8 +180,14 @@ class LanguageConfig(RunConfig):
     """The most tokens in a training sample. Longer ones are cut, and counted in the log."""
     max_new_tokens: int = 512
     """The most tokens to generate for an answer."""
-    attn_impl: Attention = "sdpa"
-    """The attention kernel."""
+    attn_impl: Attention = "auto"
+    """The attention kernel (auto: flash_attn on a GPU where it is installed, else sdpa)."""
+    fused_ops: bool = True
+    """On an NPU, use its fused operators for experts, RMSNorm, rotary and packed attention."""
+    cache_vision: bool = False
+    """Run a frozen vision tower once per picture, before step 1, and keep its output on disk."""
+    cache_gib: float = 100.0
+    """The size limit for --cache-vision."""
     lora_rank: int = 0
     """Train LoRA adapters of this rank instead of the decoder's own weights; 0 for none."""
     lora_alpha: float | None = None
@@ -209,7 +215,7 @@ class LanguageConfig(RunConfig):
         super().__post_init__()
         self.require_at_least(2, "seq_length")
         self.require_at_least(1, "max_new_tokens")
-        self.require_at_least(0, "lora_rank", "lora_alpha", "prefetch", "device_memory_gib")
+        self.require_at_least(0, "lora_rank", "lora_alpha", "prefetch", "device_memory_gib", "cache_gib")
         self.require_at_least(1, "shard_size", "ep_size", "world_size")
 
     def mesh(self, world_size: int) -> Mesh:

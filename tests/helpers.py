@@ -110,6 +110,16 @@ def assert_same_training(run, other, tolerance=1e-4):
     assert steps(run, "grad_norm") == pytest.approx(steps(other, "grad_norm"), rel=10 * tolerance, abs=tolerance)
 
 
+def assert_same_gradients(model, reference):
+    """A weight that the reference did not reach may have a gradient of zero."""
+    assert any(weight.grad is not None and weight.grad.any() for weight in reference.parameters())
+    for name, weight in reference.named_parameters():
+        found, expected = (
+            torch.zeros_like(w) if w.grad is None else w.grad for w in (model.get_parameter(name), weight)
+        )
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=0, msg=lambda text, name=name: f"{name}: {text}")
+
+
 def predictions(folder):
     return [row["prediction"] for row in read_lines(folder / "predictions.jsonl")]
 

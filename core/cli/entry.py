@@ -8,6 +8,7 @@ from pathlib import Path
 from tunebook.core.cli.parse import C, parse
 from tunebook.core.console import log, log_to_console
 from tunebook.core.errors import RunError
+from tunebook.core.hardware.ascend import import_torch_npu
 from tunebook.core.hardware.environment import launched_as_rank
 
 # The other verbs only read and write files, so they run in one process.
@@ -22,6 +23,7 @@ def run_recipe(
     try:
         verb, config = parse(config_type, verbs, argv, folder)
 
+        import_torch_npu()
         # These import torch, which --help and a mistyped flag should not wait for.
         from tunebook.core.cli.launch import adopt_modelarts_rank, launch, plan_launch
         from tunebook.core.hardware.job import run_job

@@ -19,6 +19,10 @@ from tunebook.core.errors import BadRow, InputError
 from tunebook.core.hardware import ranks
 
 
+class AllSkipped(InputError):
+    """--on-bad-row skip has left nothing."""
+
+
 @dataclass(kw_only=True)
 class Sample:
     """What core needs to know of a loaded sample. A recipe adds its tensors in a subclass."""
@@ -121,7 +125,7 @@ class Batches(Generic[S]):
                 batch = self._agree(step, micro_batches, summary)
                 loaded_any |= batch.samples > 0
                 if not loaded_any and step - steps_done >= min(self.order.steps_per_epoch, self.total_steps):
-                    raise InputError("every sample was skipped; the warnings above say why")
+                    raise AllSkipped("every sample was skipped; the warnings above say why")
                 yield batch
         finally:
             self._report()

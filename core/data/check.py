@@ -1,7 +1,6 @@
 """The `check` verb: reads all the data as training would, and loads no weights."""
 
 import dataclasses
-import hashlib
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +11,6 @@ import numpy as np
 from tunebook.core.config import RunConfig
 from tunebook.core.console import log, track
 from tunebook.core.data.batches import Dataset, S
-from tunebook.core.data.images import Media
 from tunebook.core.errors import BadRow, InputError, some
 
 C = TypeVar("C", bound=RunConfig)
@@ -30,10 +28,6 @@ class Inspectable(Dataset[S], Protocol[S]):
 
     def identify(self, index: int) -> tuple[str, str]:
         """The sample's id, and a digest of what the model is asked."""
-
-
-def media_digest(media: Media) -> str:
-    return hashlib.sha256(media.read_bytes() if isinstance(media, Path) else media).hexdigest()
 
 
 def check_data(config: C, open_dataset: Callable[[C, Path, bool], Inspectable[Any]]) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import hashlib
 import io
 import re
 import unicodedata
@@ -51,6 +52,10 @@ def find_media(value: Any, folder: Path, kind: str = "image") -> Media:
         except (OSError, RuntimeError):
             break
     raise BadRow(f"the {kind} {folder / tidy!s:.300} does not exist (relative paths start at --data-dir)")
+
+
+def media_digest(media: Media) -> str:
+    return hashlib.sha256(media.read_bytes() if isinstance(media, Path) else media).hexdigest()
 
 
 def is_stray(path: Path) -> bool:

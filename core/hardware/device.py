@@ -1,7 +1,5 @@
 """Picks this rank's device."""
 
-import importlib
-import importlib.util
 import os
 import resource
 import sys
@@ -9,16 +7,15 @@ import sys
 import torch
 
 from tunebook.core.errors import InputError
+from tunebook.core.hardware import ascend
 
 PREFERENCE = ("npu", "cuda", "mps", "cpu")
 
 
 def device_count(kind: str) -> int:
     """How many devices of a kind this process sees."""
-    if kind == "npu" and not hasattr(torch, "npu"):
-        if importlib.util.find_spec("torch_npu") is None:
-            return 0
-        importlib.import_module("torch_npu")
+    if kind == "npu" and not ascend.import_torch_npu():
+        return 0
     module = getattr(torch, kind)
     return int(module.device_count()) if module.is_available() else 0
 
@@ -29,6 +26,8 @@ def resolve_device(requested: str | None = None, local_rank: int | None = None) 
     if kind not in PREFERENCE or (colon and not given_index.isdecimal()):
         raise InputError(f"--device takes {', '.join(PREFERENCE)}, or one with an index like cuda:1, not {requested}")
     if kind == "cpu":
+        if not requested:
+            ascend.refuse_idle_npus()
         return torch.device("cpu")
     if local_rank is None:
         local_rank = int(os.environ.get("LOCAL_RANK", "0"))
@@ -53,6 +52,15 @@ def activate_device(device: torch.device) -> None:
     """Makes `device` the current one of its kind."""
     if device.type in ("npu", "cuda"):
         getattr(torch, device.type).set_device(device)
+    if device.type == "npu":
+        ascend.configure()
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy from the host that does not wait for the device's earlier work."""
+    if device.type in ("npu", "cuda"):
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def process_group_backend(device: torch.device) -> str:

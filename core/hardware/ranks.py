@@ -49,6 +49,8 @@ def barrier() -> None:
 
 def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
     """Sums in place."""
+    if tensor.dtype == torch.float64:
+        raise TypeError("Ascend's collectives have no fp64; use `gather`")
     if world_size() > 1:
         dist.all_reduce(tensor)
     return tensor

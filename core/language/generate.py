@@ -8,7 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, PreTrainedModel
 
 from tunebook.core.hardware import ranks
-from tunebook.core.language.samples import STAND_IN, TextSample, media_inputs, position_ids
+from tunebook.core.language.pictures import token_inputs
+from tunebook.core.language.samples import STAND_IN, TextSample, position_ids
 from tunebook.core.model.parallel import compute_device
 
 # Takes the tokens written so far [B, n] and the next scores [B, V]; transformers' logits processors fit.
@@ -34,19 +35,20 @@ def generate(
     device, stops = compute_device(model), sorted(stop_tokens)
 
     def left_padded(rows: list[torch.Tensor], value: int = 0) -> torch.Tensor:
-        return pad_sequence(rows, batch_first=True, padding_value=value, padding_side="left").to(device)
+        return pad_sequence(rows, batch_first=True, padding_value=value, padding_side="left")
 
-    input_ids = left_padded([sample.input_ids[: sample.prompt_length] for sample in samples], stops[0])
-    mask = left_padded([torch.ones(sample.prompt_length, dtype=torch.long) for sample in samples])
-    positions = left_padded([sample.positions.T[: sample.prompt_length] for sample in samples]).permute(2, 0, 1)
-    media = media_inputs(samples, device, dtype)
+    prompts = left_padded([sample.input_ids[: sample.prompt_length] for sample in samples], stops[0])
+    tokens_in = token_inputs(model, samples, prompts, dtype)
+    mask = left_padded([torch.ones(sample.prompt_length, dtype=torch.long) for sample in samples]).to(device)
+    positions = left_padded([sample.positions.T[: sample.prompt_length] for sample in samples])
+    positions = positions.permute(2, 0, 1).to(device)
     cache = DynamicCache(config=model.config.get_text_config())
     is_stop = torch.tensor(stops, device=device)
     done = torch.tensor([sample.index == STAND_IN for sample in samples], device=device)
-    written = input_ids[:, :0]
+    written = mask[:, :0]
 
     for _ in range(max_new_tokens):
-        inputs = {"input_ids": input_ids, "attention_mask": mask, "position_ids": position_ids(positions), **media}
+        inputs = tokens_in | {"attention_mask": mask, "position_ids": position_ids(positions)}
         scores = model(**inputs, cache=cache, use_cache=True, logits_to_keep=1).logits[:, -1].float()
         if score_filter:
             scores = score_filter(written, scores)
@@ -58,7 +60,7 @@ def generate(
         mask = torch.cat([mask, torch.ones_like(input_ids)], dim=1)
         # Text goes on from the largest position so far, on every axis.
         positions = (positions.amax(dim=(0, 2), keepdim=True) + 1).expand(len(positions), -1, 1)
-        media = {}
+        tokens_in = {"input_ids": input_ids}
 
     results = []
     for tokens in written.tolist():

@@ -8,7 +8,9 @@ from torch import nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from tunebook.core.language.samples import TextSample, media_inputs, position_ids
+from tunebook.core.hardware.device import to_device
+from tunebook.core.language.pictures import token_inputs
+from tunebook.core.language.samples import TextSample, position_ids
 from tunebook.core.model.parallel import compute_device
 
 LOGITS_PER_CHUNK = 2**25
@@ -50,6 +52,12 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         return *(None if grad is None else grad.float().mul_(output_grads[0]) for grad in gradients), None, None, None
 
 
+def chunked_cross_entropy(
+    hidden: torch.Tensor, head: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    return _ChunkedCrossEntropy.apply(hidden, head, targets, weights, torch.is_grad_enabled())
+
+
 class _LossHead(nn.Linear):
     """Returns the loss instead of logits while `goal` is set: under FSDP its weight exists only inside `forward`."""
 
@@ -58,7 +66,7 @@ class _LossHead(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.goal is None:
             return super().forward(input)
-        return _ChunkedCrossEntropy.apply(input.flatten(0, -2), self.weight, *self.goal, torch.is_grad_enabled())
+        return chunked_cross_entropy(input.flatten(0, -2), self.weight, *self.goal)
 
 
 def enable_chunked_loss(model: PreTrainedModel) -> None:
@@ -68,12 +76,11 @@ def enable_chunked_loss(model: PreTrainedModel) -> None:
         head.__class__ = _LossHead
 
 
-def packed_inputs(samples: Sequence[TextSample], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+def packed_inputs(model: PreTrainedModel, samples: Sequence[TextSample], dtype: torch.dtype) -> dict[str, Any]:
     """The samples as one row, for a model on which `enable_packing` was called."""
     positions = torch.cat([sample.positions for sample in samples], dim=1)
-    return media_inputs(samples, device, dtype) | {
-        "input_ids": torch.cat([sample.input_ids for sample in samples])[None].to(device, non_blocking=True),
-        "position_ids": position_ids(positions[:, None]).to(device, non_blocking=True),
+    return token_inputs(model, samples, torch.cat([sample.input_ids for sample in samples])[None], dtype) | {
+        "position_ids": to_device(position_ids(positions[:, None]), compute_device(model)),
         "segment_lengths": [len(sample.input_ids) for sample in samples],
         "use_cache": False,
     }
@@ -86,9 +93,9 @@ def next_token_loss(model: PreTrainedModel, samples: Sequence[TextSample], dtype
     targets = torch.cat([sample.input_ids for sample in samples])[target_at]
     per_token = [sample.supervised * (sample.count / max(1, int(sample.supervised.sum()))) for sample in samples]
     weights = torch.cat(per_token)[target_at]
-    target_at, targets, weights = (tensor.to(device, non_blocking=True) for tensor in (target_at, targets, weights))
+    target_at, targets, weights = (to_device(tensor, device) for tensor in (target_at, targets, weights))
     # A sample's first token is never supervised, so the position before a target is in the same sample.
-    inputs = packed_inputs(samples, device, dtype) | {"logits_to_keep": target_at - 1}
+    inputs = packed_inputs(model, samples, dtype) | {"logits_to_keep": target_at - 1}
 
     head = model.get_output_embeddings()
     if not isinstance(head, _LossHead):

@@ -4,6 +4,7 @@ After `enable_packing`, a forward pass with `segment_lengths=[...]` attends with
 argument the model behaves as before.
 """
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -13,6 +14,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from tunebook.core.hardware.device import to_device
+
 SDPA_BY_SEGMENT = "sdpa_by_segment"
 
 
@@ -20,10 +23,22 @@ def enable_packing(backbone: nn.Module) -> None:
     """`backbone` is the stack of text layers. Its attention must be eager, sdpa or flash attention."""
     config: Any = backbone.config
     if config._attn_implementation == "sdpa":
-        AttentionInterface.register(SDPA_BY_SEGMENT, _sdpa_by_segment)
-        AttentionMaskInterface.register(SDPA_BY_SEGMENT, sdpa_mask)
-        config._attn_implementation = SDPA_BY_SEGMENT
+        use_segment_attention(backbone, SDPA_BY_SEGMENT, sdpa_by_segment)
     backbone.register_forward_pre_hook(_describe_segments, with_kwargs=True)
+
+
+def use_segment_attention(backbone: Any, name: str, attend: Callable[..., torch.Tensor]) -> None:
+    """Packed samples go to `attend`, which is called as `sdpa_by_segment` is. Decoding goes to SDPA."""
+
+    def choose(*args: Any, segment_lengths: list[int] | None = None, **kwargs: Any) -> tuple[torch.Tensor, None]:
+        if segment_lengths is None:
+            return sdpa_attention_forward(*args, **kwargs)
+        *states, _mask = args
+        return attend(*states, segment_lengths, **kwargs), None
+
+    AttentionInterface.register(name, choose)
+    AttentionMaskInterface.register(name, sdpa_mask)
+    backbone.config._attn_implementation = name
 
 
 def _describe_segments(backbone: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -33,34 +48,23 @@ def _describe_segments(backbone: Any, args: Any, kwargs: dict[str, Any]) -> tupl
     like = kwargs["position_ids"] if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
     implementation = backbone.config._attn_implementation
     if implementation == "eager":
-        allowed = torch.block_diag(*(torch.ones(n, n, dtype=torch.bool).tril() for n in lengths))
-        mask = torch.where(allowed, 0.0, -torch.inf).to(like.device, like.dtype)
-        return args, kwargs | {"attention_mask": mask[None, None]}
+        allowed = torch.block_diag(*(torch.ones(n, n, dtype=torch.bool, device=like.device).tril() for n in lengths))
+        return args, kwargs | {"attention_mask": torch.where(allowed, 0.0, -torch.inf).to(like.dtype)[None, None]}
     if "flash" in implementation:
-        bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(like.device, non_blocking=True)
-        longest = max(lengths)
-        return args, kwargs | {
-            "cu_seq_lens_q": bounds,
-            "cu_seq_lens_k": bounds,
-            "max_length_q": longest,
-            "max_length_k": longest,
-        }
+        return args, kwargs | flash_segments(lengths, like.device)
     # transformers passes a 4-D mask through, so an empty one saves building a T x T mask that nothing reads.
     return args, kwargs | {"attention_mask": like.new_empty(1, 1, 0, 0)}
 
 
-def _sdpa_by_segment(
-    module: nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    segment_lengths: list[int] | None = None,
-    **kwargs: Any,
-) -> tuple[torch.Tensor, None]:
+def flash_segments(lengths: list[int], device: torch.device) -> dict[str, Any]:
+    """The arguments with which transformers' flash attention finds the segments without asking the device."""
+    bounds, longest = to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device), max(lengths)
+    return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+
+
+def sdpa_by_segment(
+    module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, lengths: list[int], **kwargs: Any
+) -> torch.Tensor:
     """Takes [1, heads, T, D] and returns [1, T, heads, D]."""
-    if segment_lengths is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    segments = zip(*(tensor.split(segment_lengths, dim=2) for tensor in (query, key, value)), strict=True)
-    outputs = [sdpa_attention_forward(module, *segment, None, **kwargs)[0] for segment in segments]
-    return torch.cat(outputs, dim=1), None
+    segments = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
+    return torch.cat([sdpa_attention_forward(module, *segment, None, **kwargs)[0] for segment in segments], dim=1)

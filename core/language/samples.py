@@ -1,14 +1,16 @@
 """A tokenised sample, and several of them as one model input."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from tunebook.core.data.batches import MicroBatch, Sample
 
 STAND_IN = -1
+# In a sample's media: the tower's cached output [image tokens, H], in place of the pixels.
+FEATURES = "features"
 
 
 @dataclass(kw_only=True)
@@ -34,12 +36,17 @@ def with_stand_in(micro_batch: MicroBatch[TextSample], stand_in: StandIn) -> lis
     return [*micro_batch.samples, stand_in(micro_batch.branches - own)]
 
 
-def media_inputs(samples: Sequence[TextSample], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    inputs = {}
-    for name in dict.fromkeys(name for sample in samples for name in sample.media):
-        joined = torch.cat([sample.media[name] for sample in samples if name in sample.media])
-        inputs[name] = joined.to(device, dtype if joined.is_floating_point() else joined.dtype, non_blocking=True)
-    return inputs
+def join_media(parts: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    by_name = defaultdict(list)
+    for part in parts:
+        for name, value in part.items():
+            by_name[name].append(value)
+    return {name: torch.cat(values) if len(values) > 1 else values[0] for name, values in by_name.items()}
+
+
+def tower_branches(media: Mapping[str, torch.Tensor]) -> frozenset[str]:
+    """The tower runs once for each input of pixels."""
+    return frozenset(name for name, value in media.items() if value.is_floating_point() and name != FEATURES)
 
 
 def position_ids(positions: torch.Tensor) -> torch.Tensor:

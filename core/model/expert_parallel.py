@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
-from transformers.integrations.moe import grouped_mm_experts_forward
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from tunebook.core.model.lora import ADAPTER
 
@@ -78,7 +78,9 @@ def _forward(
     tokens = torch.cat([tokens, tokens.new_zeros(1, tokens.shape[1])])
     destinations = torch.cat([destinations, destinations.new_zeros(1)])[:, None]
     local = _local_experts(experts, adapters, mesh)
-    outputs = grouped_mm_experts_forward(local, tokens, destinations, torch.ones_like(destinations, dtype=tokens.dtype))
+    chosen = experts.config._experts_implementation
+    compute = ALL_EXPERTS_FUNCTIONS["grouped_mm" if chosen in ("auto", "eager") else chosen]
+    outputs = compute(local, tokens, destinations, torch.ones_like(destinations, dtype=tokens.dtype))
 
     outputs = _Exchange.apply(outputs[:-1], received, sent, group)[order.argsort()]
     return (outputs.view(*choices.shape, -1) * shares[..., None]).sum(dim=1).to(hidden.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import is_flash_attn_2_available, is_torch_npu_available
+from transformers.utils import is_flash_attn_2_available
 
 from tunebook.core.errors import InputError
 
@@ -39,12 +39,18 @@ def set_attention(config: PreTrainedConfig, implementation: str) -> None:
                 setattr(nested, key, name == "flash_attention_2")
 
 
-def require_attention(implementation: str, dtype: torch.dtype) -> None:
-    """Stops now if the first forward pass would."""
-    if implementation == "flash_attn" and not (is_flash_attn_2_available() or is_torch_npu_available()):
+def resolve_attention(requested: str, device: torch.device, dtype: torch.dtype) -> str:
+    """`auto` is flash attention on a GPU that can run it, else sdpa. A request that cannot work stops now."""
+    if requested == "auto":
+        is_possible = device.type == "cuda" and dtype != torch.float32 and is_flash_attn_2_available()
+        return "flash_attn" if is_possible and torch.cuda.get_device_capability(device) >= (8, 0) else "sdpa"
+    if requested == "flash_attn" and not (
+        device.type == "npu" or (device.type == "cuda" and is_flash_attn_2_available())
+    ):
         raise InputError("--attn-impl flash_attn needs an NPU, or a CUDA GPU and the flash-attn package")
-    if implementation == "flash_attn" and dtype == torch.float32:
+    if requested == "flash_attn" and dtype == torch.float32:
         raise InputError("--attn-impl flash_attn needs --dtype bf16 or fp16")
+    return requested
 
 
 def _nested_configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:

@@ -6,16 +6,17 @@ from typing import Any
 import torch
 
 from tunebook.core.console import log
+from tunebook.core.hardware import ascend
 
 TRACED_STEPS = 3
 
 
 def start_profiler(folder: Path, device: torch.device, steps_left: int) -> Any:
     """Traces three steps after two of warm-up, or what a short run allows. Call `step()` after each, then `stop()`."""
-    profiler: Any = torch.profiler
+    profiler: Any = ascend.import_torch_npu().profiler if device.type == "npu" else torch.profiler
     activities = [profiler.ProfilerActivity.CPU]
-    if device.type == "cuda":
-        activities.append(profiler.ProfilerActivity.CUDA)
+    if device.type in ("npu", "cuda"):
+        activities.append(getattr(profiler.ProfilerActivity, device.type.upper()))
     warmup = min(2, steps_left - 1)
     trace = profiler.profile(
         activities=activities,

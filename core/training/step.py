@@ -16,6 +16,7 @@ from tunebook.core.console import log
 from tunebook.core.data.batches import Batch, MicroBatch, S
 from tunebook.core.errors import InputError, RunError, some
 from tunebook.core.hardware import ranks
+from tunebook.core.hardware.ascend import pop_hidden_overflow
 from tunebook.core.model.helpers import unwrap
 from tunebook.core.model.parallel import compute_device, mixed_precision, reshard
 from tunebook.core.model.parameters import trainable_parameters
@@ -32,6 +33,7 @@ MOST_SKIPS_IN_A_ROW = 25
 def build_optimizer(
     model: nn.Module,
     config: RunConfig,
+    dtype: torch.dtype,
     *,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
@@ -50,7 +52,9 @@ def build_optimizer(
         {"params": weights, "weight_decay": decay, "rate_factor": factor}
         for (decay, factor), weights in members.items()
     ]
-    return torch.optim.AdamW(groups, lr=config.lr, betas=betas, eps=eps, fused=True)
+    # Ascend's fused AdamW ignores a loss scale, so the two never meet.
+    scaled_on_npu = dtype == torch.float16 and compute_device(model).type == "npu"
+    return torch.optim.AdamW(groups, lr=config.lr, betas=betas, eps=eps, fused=not scaled_on_npu)
 
 
 @dataclass
@@ -97,10 +101,12 @@ class TrainStep:
         self.model.train()
         unchecked, self._unchecked_blocks = self._unchecked_blocks, None
         with nullcontext() if unchecked is None else expect_gradients(self.model, unchecked):
-            loss = self._accumulate(batch, loss_sum)
+            loss = ranks.sum_over_ranks(self._accumulate(batch, loss_sum)).item() / batch.count
 
         gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
         norm = gradient_norm(gradients) / self.counters.loss_scale
+        if self._dtype == torch.float16 and self.device.type == "npu" and any(ranks.gather(pop_hidden_overflow())):
+            norm = math.inf
         if math.isfinite(norm) and math.isfinite(loss):
             self._update(gradients, norm, rate * self._rate_factor(batch.step))
         else:
@@ -115,7 +121,8 @@ class TrainStep:
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
 
-    def _accumulate(self, batch: Batch[S], loss_sum: Callable[[MicroBatch[S]], torch.Tensor]) -> float:
+    def _accumulate(self, batch: Batch[S], loss_sum: Callable[[MicroBatch[S]], torch.Tensor]) -> torch.Tensor:
+        """Returns this rank's summed loss. Nothing in here waits for the device."""
         # FSDP and DDP average over the ranks, and the sum is wanted.
         factor = self.counters.loss_scale * ranks.world_size() / batch.count
         total = torch.zeros((), device=self.device)
@@ -129,7 +136,7 @@ class TrainStep:
                 else:  # Only a branch trains, and no rank took it.
                     reshard(self.model)
             total += loss.detach()
-        return ranks.sum_over_ranks(total).item() / batch.count
+        return total
 
     def _update(self, gradients: list[torch.Tensor], norm: float, rate: float) -> None:
         counters, limit = self.counters, self._config.clip_grad

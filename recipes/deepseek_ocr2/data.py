@@ -1,17 +1,19 @@
 """Pages as training samples: BOS, the prompt with its image tokens, the text, EOS."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from PIL import Image
 
-from tunebook.core.data.check import check_data, media_digest
-from tunebook.core.data.images import image_size, load_image
+from tunebook.core.data.check import check_data
+from tunebook.core.data.feature_cache import FeatureCache
+from tunebook.core.data.images import Media, image_size, load_image, media_digest
 from tunebook.core.data.records import Records
 from tunebook.core.errors import BadRow
 from tunebook.core.files import digest
-from tunebook.core.language.samples import STAND_IN, TextSample
+from tunebook.core.language.samples import STAND_IN, TextSample, join_media, tower_branches
 from tunebook.core.language.tokens import TextEncoder, show_supervised
+from tunebook.core.language.vision_cache import cached_pictures
 from tunebook.core.weights.source import resolve_source
 
 from .config import Config
@@ -38,6 +40,8 @@ class Pages:
         self.records, self.problems = records, records.problems
         self.fingerprint = digest(records.fingerprint, config.prompt)
         self._preprocessor, self._config, self._training = processor.image_processor, config, training
+        self.cache: FeatureCache | None = None
+        self.preprocessing: object = self._preprocessor.to_dict(), processor.image_token_id
         tokenizer = processor.tokenizer
         self.start_token, self.stop_token = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._image_token = processor.image_token_id
@@ -60,10 +64,19 @@ class Pages:
     def load(self, index: int, epoch: int) -> TextSample:
         with self.records.naming_row(index):
             page = self.records[index]
-            return self._sample(index, self._views([*map(load_image, page.images)]), page.prompt, page.text)
+            cached = cached_pictures(self, index)
+            media = join_media([inputs for _, inputs in cached]) if cached else self._views(page.images)
+            return self._sample(index, media, page.prompt, page.text)
 
-    def _views(self, images: list[Image.Image]) -> dict[str, torch.Tensor]:
-        side = self._preprocessor.size["height"]
+    def pictures(self, index: int) -> list[tuple[str, Media]]:
+        return [("image", image) for image in self.records[index].images]
+
+    def picture_sample(self, index: int, position: int) -> TextSample:
+        with self.records.naming_row(index):
+            return self._sample(STAND_IN, self._views([self.records[index].images[position]]), IMAGE_TOKEN, None)
+
+    def _views(self, files: Sequence[Media]) -> dict[str, torch.Tensor]:
+        images, side = [*map(load_image, files)], self._preprocessor.size["height"]
         if thin := [image.size for image in images if max(image.size) >= 2 * side * min(image.size)]:
             raise BadRow(f"its picture is {thin[0][0]} x {thin[0][1]}, which leaves under a pixel in a view of {side}")
         return dict(self._preprocessor(images=images, return_tensors="pt"))
@@ -71,7 +84,7 @@ class Pages:
     def _sample(self, index: int, media: dict[str, torch.Tensor], prompt: str, text: str | None) -> TextSample:
         first, *rest = (self.encoder.encode(self.encoder.shield(piece)) for piece in prompt.split(IMAGE_TOKEN))
         ids = [self.start_token, *first]
-        for tiles, piece in zip(media["num_local_patches"].tolist(), rest, strict=True):
+        for tiles, piece in zip(media["num_local_patches"].tolist() if media else [], rest, strict=True):
             ids += [self._image_token] * self._image_tokens(tiles) + piece
         prompt_length, limit = len(ids), self._config.seq_length
         if text is not None:
@@ -85,7 +98,7 @@ class Pages:
             tokens=length,
             cut_tokens=len(ids) - length,
             count=length - prompt_length,
-            branches=frozenset({"view", "tiles"} if "pixel_values_local" in media else {"view"}),
+            branches=tower_branches(media),
             notes=(f"was cut to --seq-length {limit}",) * (length < len(ids)),
             input_ids=torch.tensor(ids[:length]),
             supervised=torch.arange(length) >= prompt_length,
@@ -96,12 +109,15 @@ class Pages:
 
     def stand_in(self, branches: frozenset[str]) -> TextSample:
         """The tower runs once for global views and once more for tiles."""
+        if not branches:
+            return self._sample(STAND_IN, {}, "", None)
         side, tile = self._preprocessor.size["height"], self._preprocessor.tile_size
+        is_tiled = "pixel_values_local" in branches
         media = {
             "pixel_values": torch.zeros(1, 3, side, side),
-            "num_local_patches": torch.tensor([int("tiles" in branches)]),
+            "num_local_patches": torch.tensor([int(is_tiled)]),
         }
-        if "tiles" in branches:
+        if is_tiled:
             media["pixel_values_local"] = torch.zeros(1, 3, tile, tile)
         return self._sample(STAND_IN, media, IMAGE_TOKEN, None)
 

@@ -6,12 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import AutoModelForImageTextToText, PreTrainedModel
+from transformers.models.deepseek_ocr2 import modeling_deepseek_ocr2 as modeling
 
+from tunebook.core.fused import operators
+from tunebook.core.fused.attach import Fusable, fuse
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.device import resolve_device
 from tunebook.core.hardware.dtype import resolve_dtype
 from tunebook.core.language.loss import enable_chunked_loss
 from tunebook.core.language.packing import enable_packing
+from tunebook.core.language.pictures import enable_pictures
 from tunebook.core.model.helpers import enable_recompute, language_backbone, set_attention
 from tunebook.core.model.lora import add_lora, choose_lora
 from tunebook.core.model.parallel import shard
@@ -24,6 +28,13 @@ from .freeze import LORA_MODULES, LORA_PARAMETERS, freeze
 from .source import load_config
 
 EMBEDDING_STD = 0.02
+FUSABLE = Fusable(
+    rms_norms=(modeling.DeepseekOcr2TextRMSNorm, modeling.DeepseekOcr2VisionRMSNorm),
+    rotary={
+        modeling.DeepseekOcr2TextAttention: ("apply_rotary_pos_emb", operators.rotary),
+        modeling.DeepseekOcr2VisionAttention: ("apply_rotary_pos_emb", operators.rotary),
+    },
+)
 
 
 @dataclass(frozen=True)
@@ -58,10 +69,12 @@ def load_model(config: Config, source: Source, processor: Any, *, training: bool
 
     enable_packing(language_backbone(model))
     enable_chunked_loss(model)
+    fuse(model, FUSABLE, config, device)
     if config.recompute:
         enable_recompute(model)
 
     shard(model, units(model), device, dtype, config.mesh(ranks.world_size()))
+    enable_pictures(model)
     changed = load_weights(model, source, device, config, embedding_std=EMBEDDING_STD, on_host=config.cpu_offload)
     return Loaded(model, dtype, lora, changed)
 

@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from transformers import AutoProcessor
 
-from tunebook.core.data.check import check_data, media_digest
+from tunebook.core.data.check import check_data
 from tunebook.core.data.conversations import Conversation, parse_conversation
+from tunebook.core.data.feature_cache import FeatureCache
+from tunebook.core.data.images import Media, media_digest
 from tunebook.core.data.records import Records
 from tunebook.core.data.rows import Row, Rows, open_rows
 from tunebook.core.errors import BadRow, InputError
 from tunebook.core.files import digest
-from tunebook.core.language.samples import STAND_IN, TextSample
+from tunebook.core.language.samples import STAND_IN, TextSample, join_media, tower_branches
 from tunebook.core.language.tokens import show_supervised
+from tunebook.core.language.vision_cache import cached_pictures
 from tunebook.core.weights.source import Source, processor_folder, resolve_source
 
 from .chat import Chat
@@ -25,7 +28,6 @@ from .tiny import write_tiny
 from .turns import Tokens, check_turns
 from .video import require_video_support
 
-TOWER = frozenset({"tower"})
 CHARACTERS_PER_TOKEN = 4
 
 
@@ -49,6 +51,9 @@ class Conversations:
         self.chat = Chat(processor, thinking=config.thinking)
         self._media = MediaEncoder(processor, config)
         self._processor, self._config, self._training = processor, config, training
+        self.cache: FeatureCache | None = None
+        limits = config.min_pixels, config.max_pixels, config.video_fps, config.video_max_frames
+        self.preprocessing: object = processor.to_dict(), limits
         folder = config.data_dir or rows.path.parent
 
         def parse(row: Row) -> Conversation:
@@ -72,7 +77,10 @@ class Conversations:
     def load(self, index: int, epoch: int) -> TextSample:
         with self.records.naming_row(index):
             conversation = self.records[index]
-            encoded = [self._media.encode(*item) for item in conversation.media]
+            if cached := cached_pictures(self, index):
+                encoded = [(self.chat.encoder.decode(ids), inputs) for ids, inputs in cached]
+            else:
+                encoded = [self._media.encode(*item) for item in conversation.media]
             text = self.chat.render(conversation)
             if len(PLACEHOLDER.findall(text)) != len(encoded):
                 raise BadRow("the chat template does not place all of its images and videos")
@@ -82,7 +90,7 @@ class Conversations:
 
     def _sample(self, index: int, tokens: Tokens, encoded: list[Encoded]) -> TextSample:
         length, notes = len(tokens.ids), []
-        if self._training and length > self._config.seq_length:
+        if self._training and index != STAND_IN and length > self._config.seq_length:
             length = self._cut_length(tokens)
             notes.append(f"was cut to --seq-length {self._config.seq_length}")
         if tokens.dropped_reasoning:
@@ -97,14 +105,14 @@ class Conversations:
         ends = accumulate(text.count(self._processor.image_token) for text, _ in encoded)
         image_tokens = ids.count(self._processor.image_token_id)
         kept = [inputs for (_, inputs), end in zip(encoded, ends, strict=True) if end <= image_tokens]
-        media = {name: torch.cat([inputs[name] for inputs in kept]) for name in kept[0]} if kept else {}
+        media = join_media(kept)
         targets = int(supervised.sum())
         return TextSample(
             index=index,
             tokens=length,
             cut_tokens=len(tokens.ids) - length,
             count=targets if self._config.loss_type == "token" or not self._training else min(1, targets),
-            branches=TOWER if media else frozenset(),
+            branches=tower_branches(media),
             notes=tuple(notes),
             input_ids=torch.tensor(ids),
             supervised=supervised,
@@ -124,9 +132,18 @@ class Conversations:
             )
         return ends[-1]
 
+    def pictures(self, index: int) -> list[tuple[str, Media]]:
+        return self.records[index].media
+
+    def picture_sample(self, index: int, position: int) -> TextSample:
+        with self.records.naming_row(index):
+            return self._unsupervised("", [self._media.encode(*self.pictures(index)[position])])
+
     def stand_in(self, branches: frozenset[str]) -> TextSample:
-        encoded = [self._media.smallest()] if branches else []
-        ids = self.chat.encoder.encode("." + "".join(text for text, _ in encoded))
+        return self._unsupervised(".", [self._media.smallest()] if branches else [])
+
+    def _unsupervised(self, text: str, encoded: list[Encoded]) -> TextSample:
+        ids = self.chat.encoder.encode(text + "".join(expansion for expansion, _ in encoded))
         return self._sample(STAND_IN, Tokens(ids, [], len(ids)), encoded)
 
     def show(self, sample: TextSample) -> str:

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from rapidfuzz import fuzz
 
 from tunebook.core.data.batches import evaluation_batches, gather_by_index
@@ -27,7 +26,8 @@ from .turns import split_reasoning
 def evaluate(loaded: Loaded, dataset: Conversations, config: Config, *, scored: bool = True) -> Evaluation:
     """The loss covers every answer; generation writes the last one. Every rank must call this."""
     model, chat = loaded.model, dataset.chat
-    rows, loss, targets = {}, 0.0, 0
+    rows: dict[int, dict[str, Any]] = {}
+    loss, targets = 0.0, 0
     with evaluating(model, loaded.dtype):
         for micro_batch in evaluation_batches(dataset, config):
             samples = with_stand_in(micro_batch, dataset.stand_in)
@@ -52,7 +52,7 @@ def evaluate(loaded: Loaded, dataset: Conversations, config: Config, *, scored: 
     predictions = list(rows.values())
     if not scored:
         return Evaluation({}, predictions)
-    total_loss, total_targets = ranks.sum_over_ranks(torch.tensor([loss, targets], dtype=torch.float64)).tolist()
+    total_loss, total_targets = sum(ranks.gather(loss)), sum(ranks.gather(targets))
     scores = {
         "loss": total_loss / total_targets,
         "exact_match": 100 * sum(row["prediction"] == row["reference"] for row in predictions) / len(predictions),

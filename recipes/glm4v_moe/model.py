@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
-from transformers.models.glm4v_moe.modeling_glm4v_moe import Glm4vMoeTextTopkRouter, load_balancing_loss_func
+from transformers.models.glm4v_moe import modeling_glm4v_moe as modeling
 
+from tunebook.core.fused import operators
+from tunebook.core.fused.attach import Fusable, fuse
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.device import resolve_device
 from tunebook.core.hardware.dtype import resolve_dtype
 from tunebook.core.language.loss import enable_chunked_loss
 from tunebook.core.language.packing import enable_packing
 from tunebook.core.model.conv3d import patch_conv3d
-from tunebook.core.model.helpers import enable_recompute, language_backbone, require_attention, set_attention
+from tunebook.core.model.helpers import enable_recompute, language_backbone, resolve_attention, set_attention
 from tunebook.core.model.lora import add_lora, choose_lora
 from tunebook.core.model.parallel import shard
 from tunebook.core.model.parameters import set_storage_dtypes
@@ -23,9 +25,17 @@ from tunebook.core.weights.source import Source
 
 from .config import Config
 from .freeze import LORA_MODULES, LORA_PARAMETERS, freeze
+from .tower import enable_tower
 
 MODEL_TYPE = "glm4v_moe"
 EMBEDDING_STD = 0.02
+FUSABLE = Fusable(
+    rms_norms=(modeling.Glm4vMoeTextRMSNorm, modeling.Glm4vMoeRMSNorm),
+    rotary={
+        modeling.Glm4vMoeTextAttention: ("apply_rotary_pos_emb", operators.rotary),
+        modeling.Glm4vMoeVisionAttention: ("apply_rotary_pos_emb_vision", operators.patch_rotary),
+    },
+)
 
 
 @dataclass(frozen=True)
@@ -40,10 +50,12 @@ def load_config(source: Source) -> PreTrainedConfig:
     return CONFIG_MAPPING[MODEL_TYPE].from_dict(read_config(source.folder, MODEL_TYPE))
 
 
-def build_model(config: Config, source: Source) -> tuple[PreTrainedModel, dict[str, Any] | None]:
+def build_model(
+    config: Config, source: Source, attention: str = "sdpa"
+) -> tuple[PreTrainedModel, dict[str, Any] | None]:
     """The model on the meta device, and its LoRA settings."""
     model_config = load_config(source)
-    set_attention(model_config, config.attn_impl)
+    set_attention(model_config, attention)
     model = build_empty(AutoModelForImageTextToText.from_config, model_config)
     lora = choose_lora(model, config, source, LORA_MODULES, LORA_PARAMETERS)
     if lora:
@@ -54,9 +66,8 @@ def build_model(config: Config, source: Source) -> tuple[PreTrainedModel, dict[s
 def load_model(config: Config, source: Source, *, training: bool) -> Loaded:
     device = resolve_device(config.device)
     dtype = resolve_dtype(config.dtype, device, load_config(source).dtype)
-    require_attention(config.attn_impl, dtype)
 
-    model, lora = build_model(config, source)
+    model, lora = build_model(config, source, resolve_attention(config.attn_impl, device, dtype))
     if training:
         freeze(model, config)
     else:
@@ -66,10 +77,12 @@ def load_model(config: Config, source: Source, *, training: bool) -> Loaded:
     patch_conv3d(model)
     enable_packing(language_backbone(model))
     enable_chunked_loss(model)
+    fuse(model, FUSABLE, config, device)
     if config.recompute:
         enable_recompute(model)
 
     shard(model, units(model), device, dtype, config.mesh(ranks.world_size()))
+    enable_tower(model)
     changed = load_weights(model, source, device, config, embedding_std=EMBEDDING_STD, on_host=config.cpu_offload)
     return Loaded(model, dtype, lora, changed)
 
@@ -81,9 +94,9 @@ def units(model: PreTrainedModel) -> list[nn.Module]:
 
 
 def routers(model: PreTrainedModel) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, Glm4vMoeTextTopkRouter)]
+    return [module for module in model.modules() if isinstance(module, modeling.Glm4vMoeTextTopkRouter)]
 
 
 def balance_loss(model: PreTrainedModel, router_logits: list[torch.Tensor]) -> torch.Tensor:
     sizes = model.config.text_config
-    return load_balancing_loss_func(tuple(router_logits), sizes.n_routed_experts, sizes.num_experts_per_tok)
+    return modeling.load_balancing_loss_func(tuple(router_logits), sizes.n_routed_experts, sizes.num_experts_per_tok)

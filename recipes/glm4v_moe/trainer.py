@@ -5,6 +5,7 @@ import torch
 from tunebook.core.data.batches import Batches, MicroBatch
 from tunebook.core.language.loss import next_token_loss
 from tunebook.core.language.samples import TextSample, with_stand_in
+from tunebook.core.language.vision_cache import cache_vision
 from tunebook.core.training.run import open_run
 from tunebook.core.training.step import TrainStep, build_optimizer
 from tunebook.core.weights.export import Tuned
@@ -37,7 +38,8 @@ def train(config: Config) -> None:
 
         loaded = load_model(config, source, training=True)
         model = loaded.model
-        optimizer = build_optimizer(model, config)
+        cache_vision(model, loaded.dtype, source, [dataset, held_out], config)
+        optimizer = build_optimizer(model, config, loaded.dtype)
         step = TrainStep(model, optimizer, config, batches.total_steps, loaded.dtype, blocks=units(model))
         expert_load = ExpertLoad(routers(model))
 

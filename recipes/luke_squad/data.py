@@ -1,4 +1,4 @@
-"""Windows as samples, and several of them as one padded model input."""
+"""Windows as samples."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from tunebook.core.console import log
 from tunebook.core.data.batches import Sample
@@ -15,12 +14,14 @@ from tunebook.core.data.check import SUPERVISED_MARKS, check_data
 from tunebook.core.data.records import Records
 from tunebook.core.errors import InputError
 from tunebook.core.files import digest
+from tunebook.core.hardware.device import to_device
 from tunebook.core.seeds import seeded
 from tunebook.core.weights.source import resolve_source
 
 from .config import SPECIAL_TOKENS, Config
 from .features import load_features
 from .model import NO_TARGET
+from .packing import Packed, pack
 from .pretrained import Pretrained, describe_pretrained
 from .squad import Question, open_questions
 from .tiny import write_tiny
@@ -124,28 +125,14 @@ class Windows:
             answer=(first + shift, last + shift) if start <= first and last < end else (0, 0),
         )
 
-    def collate(self, windows: Sequence[Window], device: torch.device) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-        """The model's inputs and the targets [2, B]. A rank without samples gets one window that has no target."""
+    def collate(self, windows: Sequence[Window], device: torch.device) -> tuple[Packed, torch.Tensor]:
+        """The model's input and the targets [2, B]. A rank without samples gets one window that has no target."""
         targets = torch.tensor([window.answer for window in windows] or [(NO_TARGET, NO_TARGET)]).T
-        windows = windows or [self.load(0, 0)]
-        rows = [torch.from_numpy(window.input_ids).long() for window in windows]
-        inputs = {
-            "input_ids": pad_sequence(rows, batch_first=True, padding_value=self._pretrained.tokenizer.pad_token_id),
-            "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], batch_first=True),
-        }
-        if self.uses_entities:
-            # A window without entities gets one that is masked.
-            entities = torch.zeros(
-                len(windows), max(1, *(len(window.entities) for window in windows)), 3, dtype=torch.long
-            )
-            for row, window in zip(entities, windows, strict=True):
-                row[: len(window.entities)] = torch.from_numpy(window.entities)
-            first, end, ids = entities.unbind(dim=2)
-            positions = first[..., None] + torch.arange(self._pretrained.max_mention_length)
-            inputs["entity_ids"] = ids
-            inputs["entity_attention_mask"] = (end > first).long()
-            inputs["entity_position_ids"] = positions.masked_fill(positions >= end[..., None], -1)
-        return {name: value.to(device, non_blocking=True) for name, value in inputs.items()}, targets.to(device)
+        windows, pretrained = windows or [self.load(0, 0)], self._pretrained
+        entities = [window.entities for window in windows] if self.uses_entities else None
+        first_position = pretrained.config.pad_token_id + 1  # as RoBERTa counts
+        words = [window.input_ids for window in windows]
+        return pack(words, entities, first_position, pretrained.max_mention_length, device), to_device(targets, device)
 
     def show(self, sample: Window) -> str:
         question, (first, last) = self.records[sample.question], sample.answer

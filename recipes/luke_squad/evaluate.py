@@ -23,7 +23,8 @@ from tunebook.core.weights.source import find_run_folder, read_settings, resolve
 from .config import Config
 from .data import Windows
 from .decode import WindowResult, best_spans, decode_window
-from .model import Loaded, load_model, span_logits
+from .model import Loaded, load_model
+from .packing import SpanLogits
 from .pretrained import describe_pretrained
 from .scoring import Gold, best_threshold, has_unanswerable, score_answer, score_predictions
 from .squad import Question, open_questions, parse_questions
@@ -32,10 +33,10 @@ from .tiny import write_tiny
 
 def evaluate(loaded: Loaded, dataset: Windows, config: Config, *, scored: bool = True) -> Evaluation:
     """Every rank must call this."""
-    results = {}
+    results, span_logits = {}, SpanLogits(loaded.model)
     with evaluating(loaded.model, loaded.dtype) as device:
         for micro_batch in evaluation_batches(dataset, config):
-            logits = span_logits(loaded.model, dataset.collate(micro_batch.samples, device)[0]).cpu()
+            logits = span_logits(dataset.collate(micro_batch.samples, device)[0]).cpu()
             for row, window in enumerate(micro_batch.samples):
                 context = dataset.records[window.question].context
                 results[window.index] = decode_window(

@@ -1,4 +1,4 @@
-"""`LukeForQuestionAnswering` with its weights, and the scores and loss of a batch of windows."""
+"""`LukeForQuestionAnswering` with its weights, and the loss of a batch of windows."""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -76,13 +76,6 @@ def _load_base(model: nn.Module, source: Source) -> set[str]:
     if misfits := [name for name, value in weights.items() if value.shape != wanted[name].shape]:
         raise InputError(f"{source.name}: the shapes of {some(misfits)} differ from what its config asks for")
     return set(model.load_state_dict(weights, strict=False).missing_keys)
-
-
-def span_logits(model: nn.Module, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-    """[2, B, T] for start and end, with padding ruled out. The stock loss lets padding into its softmax."""
-    output = model(**inputs)
-    logits = torch.stack([output.start_logits, output.end_logits]).float()
-    return logits.masked_fill(inputs["attention_mask"] == 0, -torch.inf)
 
 
 def span_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,8 @@ from .data import Window, open_windows
 from .evaluate import evaluate
 from .export import export
 from .freeze import GROUPS, freeze
-from .model import load_model, span_logits, span_loss
+from .model import load_model, span_loss
+from .packing import SpanLogits
 from .pretrained import describe_pretrained
 from .tiny import write_tiny
 
@@ -42,10 +43,11 @@ def train(config: Config) -> None:
 
         loaded = load_model(config, source, pretrained, training=True)
         freeze(loaded.model, pretrained, config)
-        optimizer = build_optimizer(loaded.model, config, betas=(ADAM_BETA1, config.adam_beta2), eps=config.adam_eps)
-        model = replicate(loaded.model)
+        betas = ADAM_BETA1, config.adam_beta2
+        optimizer = build_optimizer(loaded.model, config, loaded.dtype, betas=betas, eps=config.adam_eps)
+        span_logits = replicate(SpanLogits(loaded.model))
         step = TrainStep(
-            model,
+            span_logits,
             optimizer,
             config,
             batches.total_steps,
@@ -56,7 +58,7 @@ def train(config: Config) -> None:
 
         def loss_sum(micro_batch: MicroBatch[Window]) -> torch.Tensor:
             inputs, targets = dataset.collate(micro_batch.samples, step.device)
-            return span_loss(span_logits(model, inputs), targets)
+            return span_loss(span_logits(inputs), targets)
 
         steps_done = run.start(step, GROUPS, also_keep=loaded.changed)
         if held_out and run.evaluation_due(steps_done):

@@ -12,8 +12,9 @@ from torchvision.transforms import InterpolationMode, v2
 
 from tunebook.core.console import log
 from tunebook.core.data.batches import Sample
-from tunebook.core.data.check import SUPERVISED_MARKS, check_data, media_digest
-from tunebook.core.data.images import load_image
+from tunebook.core.data.check import SUPERVISED_MARKS, check_data
+from tunebook.core.data.feature_cache import FeatureCache
+from tunebook.core.data.images import load_image, media_digest
 from tunebook.core.data.records import Records
 from tunebook.core.errors import BadRow, InputError, some
 from tunebook.core.files import digest
@@ -23,7 +24,6 @@ from tunebook.core.weights.source import Source, processor_folder, resolve_sourc
 
 from .backbone import BLOCKS, load_processor
 from .config import Config
-from .feature_cache import FeatureCache
 from .listing import Picture, find_splits, open_pictures
 from .tiny import write_tiny
 
@@ -83,8 +83,9 @@ class Pictures:
     def load(self, index: int, epoch: int) -> PictureSample:
         with self.records.naming_row(self.members[index]), seeded(self.augment_seed, epoch, index):
             picture = self.picture(index)
-            inputs = self.cache.get(media_digest(picture.media)) if self.cache else None
-            if inputs is None:
+            if entry := self.cache and self.cache.get(media_digest(picture.media)):
+                inputs = entry["features"]
+            else:
                 inputs = self.preprocess(load_image(picture.media), augment=self.augment_seed is not None)
         label = self._numbers.get(picture.label or "", NO_LABEL)
         return PictureSample(index=index, tokens=self.preprocess.tokens, inputs=inputs, label=label)

@@ -29,7 +29,7 @@ def top_classes(logits: torch.Tensor, classes: list[str], count: int) -> list[di
 
 def evaluate(loaded: Loaded, dataset: Pictures, config: Config, *, scored: bool = True) -> Evaluation:
     """Every rank must call this."""
-    rows = {}
+    rows: dict[int, dict[str, Any]] = {}
     with evaluating(loaded.model, loaded.dtype):
         for micro_batch in evaluation_batches(dataset, config):
             all_logits = Logits(loaded.model)(collate(loaded, dataset, micro_batch)[0]).cpu()

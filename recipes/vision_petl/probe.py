@@ -1,14 +1,13 @@
 """A linear probe runs its frozen backbone once per picture, and keeps the features on disk."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
-from tunebook.core.console import log
-from tunebook.core.data.batches import MicroBatch, evaluation_batches
-from tunebook.core.data.check import media_digest
-from tunebook.core.hardware import ranks
+from tunebook.core.data.batches import MicroBatch
+from tunebook.core.data.feature_cache import Entry, FeatureCache
+from tunebook.core.data.images import media_digest
+from tunebook.core.hardware.device import to_device
 from tunebook.core.model.parameters import trainable_parameters
 from tunebook.core.training.evaluation import evaluating
 from tunebook.core.weights.source import Source
@@ -16,10 +15,8 @@ from tunebook.core.weights.source import Source
 from .backbone import HEAD
 from .config import Config
 from .data import NO_LABEL, Pictures, PictureSample
-from .feature_cache import FeatureCache
 from .model import Loaded
 
-ENTRY_OVERHEAD_BYTES = 128
 DROPOUT_SETTINGS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate")
 
 
@@ -29,27 +26,26 @@ def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Pictures |
     only_head = all(name.startswith(HEAD) for name in [*trainable_parameters(model), *loaded.changed])
     if not (only_head and config.cache_gib) or any(getattr(model.config, name, 0) for name in DROPOUT_SETTINGS):
         return
-    for dataset in datasets:
-        if dataset is None or dataset.augment_seed is not None:
-            continue
+
+    def compute(micro_batch: MicroBatch[PictureSample]) -> list[Entry]:
+        return [{"features": row} for row in backbone_features(loaded, [item.inputs for item in micro_batch.samples])]
+
+    def fill(dataset: Pictures) -> FeatureCache:
         key = (source.fingerprint(), dataset.preprocess.processor.to_dict(), loaded.dtype, model.device.type)
-        cache = FeatureCache(key)
-        absent = [index for index in range(len(dataset)) if media_digest(dataset.picture(index).media) not in cache]
-        # What any rank lacks. Ranks that do not share the cache's disk fall back on the backbone for the rest.
-        absent = sorted(set().union(*ranks.gather(absent)))
-        needed = len(absent) * (4 * model.classifier.in_features + ENTRY_OVERHEAD_BYTES)
-        if not all(ranks.gather(not ranks.leads_node() or cache.make_room(needed, int(config.cache_gib * 2**30)))):
-            log.warning("the features of %s exceed --cache-gib, so they are not cached", dataset.records.path)
-            continue
-        if absent:
-            todo = replace(dataset, members=[dataset.members[index] for index in absent])
+        cache = FeatureCache(key, config.cache_gib)
+        cache.fill(
+            len(dataset),
+            lambda index: [media_digest(dataset.picture(index).media)],
+            lambda index, _: dataset.load(index, 0),
+            compute,
+            config,
+        )
+        return cache
+
+    for dataset in datasets:
+        if dataset is not None and dataset.augment_seed is None:
             with evaluating(model, loaded.dtype):
-                for micro_batch in evaluation_batches(todo, config, "caching features"):
-                    features = backbone_features(loaded, [sample.inputs for sample in micro_batch.samples])
-                    for sample, row in zip(micro_batch.samples, features, strict=True):
-                        cache.put(media_digest(todo.picture(sample.index).media), row)
-        ranks.barrier()
-        dataset.cache = cache
+                dataset.cache = fill(dataset)
 
 
 @torch.no_grad()
@@ -72,4 +68,4 @@ def collate(
         computed = iter(backbone_features(loaded, [item for item in inputs if item.ndim > 1]))
         inputs = [next(computed) if item.ndim > 1 else item for item in inputs]
     device = loaded.model.device
-    return torch.stack(inputs).to(device, non_blocking=True), torch.tensor(labels).to(device, non_blocking=True)
+    return to_device(torch.stack(inputs), device), to_device(torch.tensor(labels), device)

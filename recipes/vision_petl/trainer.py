@@ -14,6 +14,7 @@ from tunebook.core.weights.source import Source, resolve_source
 
 from . import demo
 from .backbone import HEAD, Backbone
+from .class_token import skip_unread_tokens
 from .config import DEFAULT_EPOCHS, Config
 from .data import NO_LABEL, PictureSample, Preprocessor, open_splits
 from .evaluate import evaluate
@@ -43,7 +44,10 @@ def train(config: Config) -> None:
         loaded = load_model(config, source, dataset.classes, choice)
         model = loaded.model
         freeze(model, choice, config)
-        optimizer = build_optimizer(model, config, rate_factor=lambda name: head_factor if name.startswith(HEAD) else 1)
+        skip_unread_tokens(Backbone(model))
+        optimizer = build_optimizer(
+            model, config, loaded.dtype, rate_factor=lambda name: head_factor if name.startswith(HEAD) else 1
+        )
         logits = replicate(Logits(model))
         blocks = [*Backbone(model).blocks, model.classifier]
         step = TrainStep(logits, optimizer, config, batches.total_steps, loaded.dtype, blocks=blocks)

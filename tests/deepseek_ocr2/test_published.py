@@ -7,7 +7,6 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.helpers import changed_tensors, read_json, tensors
-from tunebook.core.language.loss import packed_inputs
 from tunebook.core.model.parameters import count_parameters
 from tunebook.core.weights.layout import published_layout
 from tunebook.core.weights.source import Source, find_source
@@ -53,8 +52,7 @@ def reload(folder):
 def logits_of(published, pages):
     processor = load_processor(CONFIG, find_source(str(published[0])))
     sample = Pages(open_pages(pages, CONFIG), processor, CONFIG, training=True).load(0, 0)
-    inputs = packed_inputs([sample], torch.device("cpu"), torch.float32)
-    del inputs["segment_lengths"]
+    inputs = sample.media | {"input_ids": sample.input_ids[None]}
     return lambda model: model(**inputs).logits.detach()
 
 

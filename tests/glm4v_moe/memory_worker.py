@@ -45,7 +45,7 @@ def measure(base, folder, warm_up):
     config, source, baseline = Config(device="cpu"), find_source(base), private_bytes()
     with measuring(f"{warm_up}load", baseline):
         model = load_model(config, source, training=True).model
-    step = TrainStep(model, build_optimizer(model, config), config, 1, torch.float32)
+    step = TrainStep(model, build_optimizer(model, config, torch.float32), config, 1, torch.float32)
     with measuring(f"{warm_up}save", baseline):
         Checkpoints(folder, step, {"base": base, "tuning": None}, owner=ranks.is_main()).save(1)
     with measuring(f"{warm_up}export", baseline):

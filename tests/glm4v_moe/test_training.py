@@ -67,9 +67,7 @@ def test_packed_logits_loss_and_gradients_equal_the_stock_models(base, chats, at
         )
 
     logits = torch.cat([reference(**stock.inputs(processor, row, chats.parent)).logits for row in rows], dim=1)
-    torch.testing.assert_close(
-        model(**packed_inputs(samples, model.device, torch.float32)).logits, logits, atol=5e-5, rtol=0
-    )
+    torch.testing.assert_close(model(**packed_inputs(model, samples, torch.float32)).logits, logits, atol=5e-5, rtol=0)
 
 
 def test_training_follows_a_plain_loop(runs, base, chats):

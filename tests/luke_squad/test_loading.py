@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer, RobertaConfig, RobertaForMaskedLM
 
 from tests.helpers import read_json, tensors
+from tests.luke_squad import stock
 from tunebook.core.weights.source import find_source
 from tunebook.recipes.luke_squad.config import Config
 from tunebook.recipes.luke_squad.data import open_windows
@@ -51,7 +52,7 @@ def load(path, data, **settings):
     config, source = Config(device="cpu", **settings), find_source(str(path))
     pretrained = describe_pretrained(config, source)
     dataset = open_windows(data, pretrained, config, training=True)
-    inputs, _ = dataset.collate([dataset.load(0, 0), dataset.load(5, 0)], torch.device("cpu"))
+    inputs = stock.inputs(dataset.load(5, 0), pretrained.max_mention_length)
     return load_model(config, source, pretrained, training=True).model.eval(), inputs
 
 
@@ -70,7 +71,7 @@ def test_an_archive_starts_as_plain_attention(members, voyages, tmp_path, form):
         )
 
     model, inputs = load(path, voyages)
-    assert inputs["entity_position_ids"].shape == (2, 3, 7) and model.config.pad_token_id == 1
+    assert inputs["entity_position_ids"].shape == (1, 3, 7) and model.config.pad_token_id == 1
     aware = model(**inputs).start_logits
     for layer in model.luke.encoder.layer:
         assert layer.attention.self.use_entity_aware_attention

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 from tests.helpers import (
+    assert_same_gradients,
     assert_same_training,
     changed_tensors,
     predictions,
@@ -14,10 +15,12 @@ from tests.helpers import (
     tensors,
     write_lines,
 )
+from tests.luke_squad import stock
 from tunebook.core.weights.source import find_source
 from tunebook.recipes.luke_squad.config import Config
 from tunebook.recipes.luke_squad.data import open_windows
-from tunebook.recipes.luke_squad.model import load_model, span_logits, span_loss
+from tunebook.recipes.luke_squad.model import load_model, span_loss
+from tunebook.recipes.luke_squad.packing import SpanLogits
 from tunebook.recipes.luke_squad.pretrained import describe_pretrained
 from tunebook.recipes.luke_squad.trainer import undo_bias_correction
 
@@ -70,21 +73,32 @@ def test_plain_transformers_loads_the_export_and_agrees(demo):
         assert (output.start_logits.max() + output.end_logits.max()).item() == pytest.approx(best, abs=1e-4)
 
 
-def test_the_loss_ignores_padding_and_is_the_stock_one(base, voyages):
-    config, source = Config(device="cpu"), find_source(str(base))
+@pytest.mark.parametrize("entities", ["most windows", "no window", "plain attention", "turned off"])
+def test_packed_logits_loss_and_gradients_are_the_stock_models(base, voyages, entities):
+    config, source = Config(device="cpu", entities=entities != "turned off"), find_source(str(base))
     pretrained = describe_pretrained(config, source)
     dataset = open_windows(voyages, pretrained, config, training=True)
-    model = load_model(config, source, pretrained, training=True).model.eval()
+    model, reference = (load_model(config, source, pretrained, training=True).model.eval() for _ in range(2))
+    for layer in [*model.luke.encoder.layer, *reference.luke.encoder.layer]:
+        layer.attention.self.use_entity_aware_attention = entities != "plain attention"
     windows = [dataset.load(index, 0) for index in range(12)]
-    windows[1].entities = windows[1].entities[:0]
+    for window in windows if entities == "no window" else windows[1::5]:
+        window.entities = window.entities[:0]
     assert len({window.tokens for window in windows}) > 1
 
+    packed, targets = dataset.collate(windows, CPU)
+    logits = SpanLogits(model)(packed)
+    (span_loss(logits, targets) / 12).backward()
     expected = 0
-    for window in windows:
-        inputs, targets = dataset.collate([window], CPU)
-        expected += model(**inputs, start_positions=targets[0], end_positions=targets[1]).loss
-    inputs, targets = dataset.collate(windows, CPU)
-    torch.testing.assert_close(span_loss(span_logits(model, inputs), targets), expected)
+    for row, window in enumerate(windows):
+        output = reference(**stock.inputs(window), start_positions=targets[:1, row], end_positions=targets[1:, row])
+        torch.testing.assert_close(logits[:, row, : window.tokens], torch.cat([output.start_logits, output.end_logits]))
+        expected += output.loss / 12
+    expected.backward()
+    torch.testing.assert_close(span_loss(logits, targets) / 12, expected)
+    assert_same_gradients(model, reference)
+    # A weight without a gradient would miss its decay, in some micro-batch sizes only.
+    assert (model.luke.entity_embeddings.LayerNorm.weight.grad is None) == (entities == "turned off")
 
 
 @pytest.fixture(scope="module")

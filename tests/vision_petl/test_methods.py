@@ -13,12 +13,21 @@ from transformers import (
     ViTForImageClassification,
 )
 
-from tests.helpers import assert_same_training, changed_tensors, read_json, read_lines, steps, tensors
+from tests.helpers import (
+    assert_same_gradients,
+    assert_same_training,
+    changed_tensors,
+    read_json,
+    read_lines,
+    steps,
+    tensors,
+)
 from tunebook.core.model.parameters import count_parameters
 from tunebook.core.weights.overlays import CheckpointReader, stored_name
 from tunebook.core.weights.source import find_source
 from tunebook.recipes.vision_petl import trainer
 from tunebook.recipes.vision_petl.backbone import Backbone
+from tunebook.recipes.vision_petl.class_token import skip_unread_tokens
 from tunebook.recipes.vision_petl.classifier import Classifier
 from tunebook.recipes.vision_petl.config import Config
 from tunebook.recipes.vision_petl.freeze import GROUPS, freeze
@@ -96,6 +105,21 @@ def test_which_tuners_start_as_the_identity(bases, architecture, name):
     assert torch.allclose(features, expected, atol=1e-6) == (
         name not in ("prefix", "prompt", "prompt-shallow", "side", "utuning")
     )
+
+
+@pytest.mark.parametrize("entry", [*METHODS, "lora+ssf+prompt-shallow+utuning+side"])
+def test_skipping_unread_tokens_keeps_logits_and_gradients(bases, entry):
+    model, reference, pixels = fresh(bases / "vit", entry), fresh(bases / "vit", entry), pixels_for(bases / "vit")
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        theirs.data = ours.data = ours.data + 0.05 * torch.randn_like(ours)  # heads and tuners start at zero
+    skip_unread_tokens(Backbone(model))
+    seen = []
+    model.vit.layers[-1].mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
+    found, expected = (candidate(pixels, labels=torch.tensor([0, 2])) for candidate in (model, reference))
+    (found.loss + expected.loss).backward()
+    torch.testing.assert_close(found.logits, expected.logits)
+    assert_same_gradients(model, reference)
+    assert seen == [1]
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

@@ -1,0 +1,1 @@
+"""Ascend's fused operators, and how a model comes to use them."""
