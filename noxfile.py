@@ -10,6 +10,11 @@ import nox
 
 ROOT = Path(__file__).parent
 RECIPES = sorted(script.parent.name for script in ROOT.glob("recipes/*/run.sh"))
+TEST_FOLDERS = [f"tests/{name}" for name in ("core", *RECIPES, "npu") if (ROOT / "tests" / name).is_dir()]
+VERSIONS = {
+    "oldest": ["torch==2.9.0", "torchvision==0.24.0", "transformers==5.27.0"],  # the floors in pyproject.toml
+    "ascend": ["torch==2.12.0", "torchvision==0.27.0"],  # what scripts/venv.sh installs beside torch_npu
+}
 
 nox.options.default_venv_backend = "none"
 
@@ -27,25 +32,43 @@ def typecheck(session: nox.Session) -> None:
     session.run(sys.executable, "-m", "mypy")
 
 
-def add_test_session(name: str) -> None:
-    def run_tests(session: nox.Session) -> None:
-        # Tiny models gain little from a second thread, and files run well side by side.
-        arguments = [f"tests/{name}", "-m", "not scale", "-n", "2", "--dist", "loadfile", *session.posargs]
-        session.run(sys.executable, "-m", "pytest", *arguments, env={"OMP_NUM_THREADS": "1"})
-
-    run_tests.__doc__ = f"The tests in tests/{name}."
-    nox.session(name=name)(run_tests)
+def run_tests(session: nox.Session, python: str, folder: str) -> None:
+    # Tiny models gain little from a second thread, and files run well side by side.
+    arguments = [folder, "-m", "not scale", "-n", "2", "--dist", "loadfile", *session.posargs]
+    session.run(python, "-m", "pytest", *arguments, env={"OMP_NUM_THREADS": "1"})
 
 
-for folder in ["core", *RECIPES]:
-    if (ROOT / "tests" / folder).is_dir():
-        add_test_session(folder)
+def add_test_session(folder: str) -> None:
+    def test(session: nox.Session) -> None:
+        run_tests(session, sys.executable, folder)
+
+    test.__doc__ = f"The tests in {folder}."
+    nox.session(name=Path(folder).name)(test)
+
+
+for folder in TEST_FOLDERS:
+    add_test_session(folder)
 
 
 @nox.session(default=False)
 def scale(session: nox.Session) -> None:
     """The slow proofs: four ranks, a checkpoint of 2 GB, 128 fake ranks, and many kills."""
     session.run(sys.executable, "-m", "pytest", "tests", "-m", "scale", "-rP", *session.posargs)
+
+
+@nox.session(default=False)
+def accelerator(session: nox.Session) -> None:
+    """Only the tests that need an NPU or a GPU. The default sessions run them too, wherever there is one."""
+    session.run(sys.executable, "-m", "pytest", *TEST_FOLDERS, "-m", "accelerator", *session.posargs)
+
+
+@nox.session(default=False, venv_backend="venv")
+@nox.parametrize("pins", [nox.param(pins, id=name) for name, pins in VERSIONS.items()])
+def versions(session: nox.Session, pins: list[str]) -> None:
+    """The default tests with older libraries, each set in an environment of its own."""
+    session.install(*pins, "--editable", ".[dev]")
+    for folder in TEST_FOLDERS:
+        run_tests(session, "python", folder)
 
 
 @nox.session(default=False)

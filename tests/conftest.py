@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("tests.helpers", "tests.survival")
+pytest.register_assert_rewrite("tests.helpers", "tests.survival", "tests.devices")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -24,3 +24,19 @@ def real_data():
     if not os.environ.get("TUNEBOOK_TEST_DATA"):
         pytest.skip("TUNEBOOK_TEST_DATA does not name the folder of real data")
     return Path(os.environ["TUNEBOOK_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def accelerator():
+    from tunebook.core.hardware.device import device_count
+
+    for kind in filter(device_count, ("npu", "cuda")):
+        return kind
+    pytest.skip("there is no NPU or GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "accelerator" in item.fixturenames:
+            item.add_marker("accelerator")

@@ -1,5 +1,6 @@
 """The `tunebook` command: finds a recipe, by name or by folder, and runs it."""
 
+import argparse
 import importlib
 import importlib.util
 import shlex
@@ -9,12 +10,15 @@ from pathlib import Path
 from types import ModuleType
 
 import tunebook.recipes
+from tunebook.core.console import log_to_console
 from tunebook.core.errors import InputError
+from tunebook.core.hardware.ascend import import_torch_npu
 
 RECIPES_FOLDER = Path(tunebook.recipes.__file__).resolve().parent
 USAGE = """\
 usage: tunebook <recipe> [verb] [flags]   run a recipe, by name or from its folder
        tunebook new <recipe> <folder>     copy a recipe as the start of your own
+       tunebook doctor                    check this host's devices and fast operators
 
 recipes: {recipes}
 `tunebook <recipe> --help` lists its verbs and flags."""
@@ -51,6 +55,19 @@ def copy_recipe(arguments: list[str]) -> None:
     print(f"Copied {source.name}. Run its demo with:\n  bash {shlex.quote(str(folder / 'run.sh'))}")
 
 
+def doctor(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser("tunebook doctor", description="Checks this host's devices and fast operators.")
+    parser.add_argument("--device", help="default: the one that training would take")
+    parser.add_argument("--dtype", help="the one to check besides fp32 (default: the device's usual one)")
+    flags = parser.parse_args(arguments)
+    log_to_console()
+    import_torch_npu()
+    from tunebook.core.doctor.examine import examine
+    from tunebook.core.hardware.job import run_job
+
+    return run_job(lambda: examine(flags.device, flags.dtype), flags.device)
+
+
 def main() -> int:
     arguments = sys.argv[1:]
     if not arguments or arguments[0] in ("-h", "--help"):
@@ -60,6 +77,9 @@ def main() -> int:
         if arguments[0] == "new":
             copy_recipe(arguments[1:])
             return 0
+        # In second place it came through a run.sh, which has set up the environment.
+        if "doctor" in arguments[:2]:
+            return doctor(arguments[arguments.index("doctor") + 1 :])
         recipe = import_recipe(find_recipe(arguments[0]))
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -1,11 +1,15 @@
+import re
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tunebook.core.cli.command import doctor
 from tunebook.core.cli.launch import plan_launch
 from tunebook.core.errors import InputError
 from tunebook.core.hardware import device, dtype
+from tunebook.core.model import helpers
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -90,3 +94,31 @@ def test_a_launch_takes_every_accelerator_unless_told_otherwise(devices, monkeyp
         with monkeypatch.context() as patch, pytest.raises(InputError, match=cause):
             patch.setenv(name, value)
             plan_launch(None)
+
+
+def test_the_doctor_describes_the_host_and_passes_on_cpu(capsys):
+    assert doctor(["--device", "cpu"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(rf"^transformers +{version('transformers')}$", printed, re.MULTILINE) and "backend gloo" in printed
+    assert printed.count(" ok ") == 6 and "FAILED" not in printed
+
+
+def test_the_doctor_passes_on_an_accelerator(accelerator, capsys):
+    assert doctor(["--device", accelerator]) == 0, capsys.readouterr()
+
+
+@pytest.mark.parametrize(
+    ("installed", "capability", "compute", "expected"),
+    [
+        (True, (9, 0), torch.bfloat16, "flash_attn"),
+        (True, (9, 0), torch.float32, "sdpa"),
+        (True, (7, 5), torch.float16, "sdpa"),
+        (False, (9, 0), torch.bfloat16, "sdpa"),
+    ],
+)
+def test_flash_attention_is_taken_where_it_can_run(monkeypatch, installed, capability, compute, expected):
+    monkeypatch.setattr(helpers, "is_flash_attn_2_available", lambda: installed)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert helpers.resolve_attention("auto", CUDA, compute) == expected
+    assert helpers.resolve_attention("auto", CPU, compute) == "sdpa"
+    assert device.process_group_backend(CUDA) == "cpu:gloo,cuda:nccl"

@@ -35,18 +35,23 @@ def checkout(tmp_path):
         'case "$1 $2" in\n'
         '  "-Pc "*) exit 1 ;;\n'
         '  "-m venv") mkdir -p "$3/bin"; cp "$0" "$3/bin/python"; cp "$0" "$3/bin/pip" ;;\n'
-        '  "-m pip") echo "PIP ${*: -1}"; touch "$(dirname "$0")/left-by-$PIP_STATUS"; exit "$PIP_STATUS" ;;\n'
-        '  "-P -m" | "-m nox") echo "RAN $*" ;;\n'
+        '  "-m pip") echo "PIP ${*: -1} OF $*"; touch "$(dirname "$0")/left-by-$PIP_STATUS"; exit "$PIP_STATUS" ;;\n'
+        '  "-P -m" | "-m nox") echo "RAN $*"; env ;;\n'
         "esac\n"
     )
     python.chmod(0o755)
 
-    def run(script, pip_status=0):
-        variables = os.environ | {
-            "PATH": f"{python.parent}:{os.environ['PATH']}",
-            "PYTHON": "",
-            "PIP_STATUS": str(pip_status),
-        }
+    def run(script, pip_status=0, **more):
+        variables = (
+            os.environ
+            | more
+            | {
+                "ASCEND_HOME_PATH": "",
+                "PATH": f"{python.parent}:{os.environ['PATH']}",
+                "PYTHON": "",
+                "PIP_STATUS": str(pip_status),
+            }
+        )
         done = subprocess.run(["bash", tmp_path / script], env=variables, capture_output=True, text=True, check=False)
         return done.stdout + done.stderr
 
@@ -62,9 +67,27 @@ def test_the_two_commands_share_one_environment_and_recover(checkout, tmp_path):
 
     printed = checkout("tests/run.sh")
     assert f"PIP {tmp_path}[dev]" in printed and "creating" not in printed and "RAN -m nox" in printed
-    assert "PIP" not in checkout("recipes/glm4v_moe/run.sh") + checkout("tests/run.sh")
+    assert "PIP /" not in checkout("recipes/glm4v_moe/run.sh") + checkout("tests/run.sh")
     (tmp_path / "pyproject.toml").write_text("changed")
-    assert "PIP" in checkout("recipes/glm4v_moe/run.sh")
+    assert "PIP /" in checkout("recipes/glm4v_moe/run.sh")
+
+
+@pytest.mark.skipif(os.path.exists("/usr/local/Ascend"), reason="run.sh would find the real CANN")  # noqa: PTH110
+def test_an_ascend_host_gets_cann_its_tuning_and_a_matching_torch(checkout, tmp_path):
+    (tmp_path / "set_env.sh").write_text('export LIBS="/cann:$NEVER_SET" GOT="$#" ASCEND_HOME_PATH=/cann; false')
+    host = {"CANN_DIR": str(tmp_path), "TASK_QUEUE_ENABLE": "0", "TORCH_CPU_INDEX": "file:///mirror"}
+    assert "TASK_QUEUE_ENABLE" not in checkout("recipes/glm4v_moe/run.sh")
+    assert "was made without CANN" in checkout("recipes/glm4v_moe/run.sh", **host)
+    shutil.rmtree(tmp_path / ".venv")
+    printed = checkout("recipes/glm4v_moe/run.sh", pip_status=1, **host)
+    assert "error:" in printed and "torch-npu==2.12.0.*, the CPU builds of torch==2.12.0" in printed
+
+    printed = checkout("recipes/glm4v_moe/run.sh", **host)
+    assert "--index-url file:///mirror torch==2.12.0 torchvision==0.27.0\n" in printed
+    assert "install torch==2.12.0 torchvision==0.27.0 torch-npu==2.12.0.* --editable" in printed
+    expected = {"LIBS=/cann:", "GOT=0", "TASK_QUEUE_ENABLE=0", "PYTORCH_NPU_ALLOC_CONF=expandable_segments:True"}
+    assert expected <= set(printed.splitlines())
+    assert "installing" not in checkout("recipes/glm4v_moe/run.sh", **host)
 
 
 def test_a_copy_inside_recipes_is_found_by_the_command_and_by_nox(tmp_path):

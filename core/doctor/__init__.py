@@ -1,0 +1,1 @@
+"""`tunebook doctor`."""

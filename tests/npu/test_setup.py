@@ -1,0 +1,116 @@
+"""The set-up, with a recording stand-in for torch_npu whose calls are then looked up in the wheel."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from tests.npu import wheel
+from tunebook.core.config import RunConfig
+from tunebook.core.data.batches import Batch, MicroBatch
+from tunebook.core.errors import InputError
+from tunebook.core.hardware import ascend, device, ranks
+from tunebook.core.training import step
+from tunebook.core.training.profiler import start_profiler
+
+NPU = SimpleNamespace(type="npu", index=3)
+
+
+@pytest.fixture
+def torch_npu(monkeypatch):
+    module = mock.MagicMock()
+    monkeypatch.setattr(ascend, "import_torch_npu", lambda: module)
+    monkeypatch.setattr(torch, "npu", module.npu, raising=False)
+    return module
+
+
+@pytest.mark.parametrize("version", wheel.VERSIONS)
+def test_the_set_up_calls_only_what_the_wheel_defines(torch_npu, version, tmp_path):
+    device.activate_device(NPU)
+    torch_npu.npu.set_device.assert_called_once_with(NPU)
+    torch_npu.npu.set_compile_mode.assert_called_once_with(jit_compile=False)
+    assert torch_npu.npu.config.allow_internal_format is False
+    assert b'name == "allow_internal_format"' in wheel.archive(version).read("torch_npu/npu/npu_config.py")
+
+    torch_npu.npu.max_memory_allocated.return_value = 2**31
+    assert device.peak_memory_gib(NPU) == 2
+    torch_npu.npu.utils.is_support_inf_nan.return_value = False
+    assert ascend.pop_hidden_overflow()
+    start_profiler(tmp_path, NPU, 10)
+    activities = torch_npu.profiler.ProfilerActivity
+    assert torch_npu.profiler.profile.call_args.kwargs["activities"] == [activities.CPU, activities.NPU]
+
+    definitions = {
+        "npu.set_device": ("npu/utils.py", "set_device"),
+        "npu.set_compile_mode": ("npu/npu_config.py", "set_compile_mode"),
+        "npu.max_memory_allocated": ("npu/memory.py", "max_memory_allocated"),
+        "npu.utils.is_support_inf_nan": ("npu/utils.py", "is_support_inf_nan"),
+        "npu.get_npu_overflow_flag": ("npu/utils.py", "get_npu_overflow_flag"),
+        "npu.clear_npu_overflow_flag": ("npu/utils.py", "clear_npu_overflow_flag"),
+        "profiler.schedule": ("profiler/scheduler.py", "Schedule", "__init__"),
+        "profiler.tensorboard_trace_handler": ("profiler/profiler.py", "tensorboard_trace_handler"),
+        "profiler.profile": ("profiler/profiler.py", "profile", "__init__"),
+        "profiler.profile().start": ("profiler/profiler.py", "profile", "start"),
+    }
+    for name, args, kwargs in (call for call in torch_npu.mock_calls if not call[0].endswith("__bool__")):
+        accepted = wheel.parameters(version, *definitions[name])
+        assert kwargs.keys() <= accepted and len(args) + len(kwargs) <= len(accepted), name
+
+
+def test_the_process_group_has_hccl_and_gloo_and_no_fp64(monkeypatch):
+    monkeypatch.setattr(ranks, "dist", mock.MagicMock(is_initialized=lambda: False))
+    ranks.start_process_group(NPU)
+    call = ranks.dist.init_process_group.call_args
+    assert call.args == ("cpu:gloo,npu:hccl",) and call.kwargs["device_id"] is NPU
+    with pytest.raises(TypeError, match="fp64"):
+        ranks.sum_over_ranks(torch.zeros(1, dtype=torch.float64))
+
+
+def test_fp16_never_meets_fused_adamw_and_sees_a_saturated_overflow(torch_npu, monkeypatch):
+    model, config = nn.Linear(2, 1), RunConfig(lr=0.1)
+    monkeypatch.setattr(step, "compute_device", lambda _: NPU)
+    assert step.build_optimizer(model, config, torch.bfloat16).defaults["fused"]
+    optimizer = step.build_optimizer(model, config, torch.float16)
+    assert not optimizer.defaults["fused"]
+
+    def accumulate(*_):
+        model.weight.grad = torch.ones_like(model.weight)
+        return torch.ones(())
+
+    train = step.TrainStep(model, optimizer, config, 10, torch.float16)
+    monkeypatch.setattr(train, "_accumulate", accumulate)
+    monkeypatch.setattr(torch, "get_device_module", lambda _: torch_npu.npu)
+    torch_npu.npu.utils.is_support_inf_nan.return_value = False
+    torch_npu.npu.get_npu_overflow_flag.side_effect = [True, False]
+    for number, moves in [(1, False), (2, True)]:
+        before = model.weight.detach().clone()
+        train(Batch(number, [MicroBatch([])], 1, 1, 1, ends_epoch=False), None)
+        assert torch.equal(model.weight, before) != moves and train.counters.loss_scale == 2**15
+    first_seed, second_seed = torch_npu.npu.manual_seed.call_args_list
+    assert first_seed != second_seed
+
+
+def test_a_host_with_npus_does_not_train_on_its_cpu_unasked(monkeypatch, tmp_path):
+    monkeypatch.setattr(ascend, "DRIVER", tmp_path)
+    monkeypatch.setattr(device, "device_count", lambda kind: kind == "cpu")
+    with pytest.raises(InputError, match=r"torch-npu 2\.12\.0.*--device cpu"):
+        device.resolve_device()
+    assert device.resolve_device("cpu").type == "cpu"
+
+
+@pytest.mark.parametrize(("arguments", "autoload"), [(["doctor"], "1"), (["luke_squad"], "1"), (["luke_squad"], "0")])
+def test_the_real_wheel_without_cann_gets_one_line(tmp_path, arguments, autoload):
+    """Unpacked on one process's path, where it fails as an installed one would."""
+    archive = wheel.archive(wheel.VERSIONS[-1])
+    archive.extractall(tmp_path, [name for name in archive.namelist() if ".dist-info/" in name or name.endswith(".py")])
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    variables = os.environ | {"PYTHONPATH": path, "TORCH_DEVICE_BACKEND_AUTOLOAD": autoload}
+    command = [sys.executable, "-m", "tunebook", *arguments]
+    done = subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True, check=False)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and "set_env.sh" in line and "pip uninstall torch-npu" in line
