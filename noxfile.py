@@ -34,8 +34,8 @@ def typecheck(session: nox.Session) -> None:
 
 def run_tests(session: nox.Session, python: str, folder: str) -> None:
     # Tiny models gain little from a second thread, and files run well side by side.
-    arguments = [folder, "-m", "not scale", "-n", "2", "--dist", "loadfile", *session.posargs]
-    session.run(python, "-m", "pytest", *arguments, env={"OMP_NUM_THREADS": "1"})
+    arguments = [folder, "-m", "not scale", "-n", "2", "--dist", "loadfile", "--no-loadscope-reorder"]
+    session.run(python, "-m", "pytest", *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 def add_test_session(folder: str) -> None:
@@ -69,6 +69,18 @@ def versions(session: nox.Session, pins: list[str]) -> None:
     session.install(*pins, "--editable", ".[dev]")
     for folder in TEST_FOLDERS:
         run_tests(session, "python", folder)
+
+
+@nox.session(default=False)
+def benchmarks(session: nox.Session) -> None:
+    """Times the recipes against their peers. Arguments go to benchmarks/run.py."""
+    session.run(sys.executable, "benchmarks/run.py", *(session.posargs or RECIPES))
+
+
+@nox.session(default=False)
+def growth(session: nox.Session) -> None:
+    """Start-up with a million rows, and memory over a long run."""
+    session.run(sys.executable, "benchmarks/growth.py")
 
 
 @nox.session(default=False)

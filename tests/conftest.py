@@ -37,6 +37,8 @@ def accelerator():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # The longest files start first, so that the two workers end together.
+    items.sort(key=lambda item: item.path.stem not in ("test_demo", "test_training", "test_methods"))
     for item in items:
         if "accelerator" in item.fixturenames:
             item.add_marker("accelerator")

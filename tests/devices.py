@@ -8,7 +8,6 @@ import torch
 from tests.helpers import assert_same_training, predictions, steps
 from tunebook.core.errors import RunError
 from tunebook.core.hardware.device import device_count
-from tunebook.core.training import step
 from tunebook.core.training.step import TrainStep
 
 
@@ -29,7 +28,7 @@ def assert_nothing_is_read_back(recipe, flags, folder):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TrainStep, "_accumulate", on_meta)
-        patch.setattr(step, "mixed_precision", lambda *_: contextlib.nullcontext())
+        patch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # it refuses this device
         patch.setattr("transformers.integrations.moe._grouped_mm", grouped_product)
         assert "the accumulation ran" in recipe(flags, "--save", folder, status=1)
 

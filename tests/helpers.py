@@ -4,10 +4,12 @@ import contextlib
 import importlib
 import io
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,8 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+
+from tunebook.core.hardware import ranks
 
 ROOT = Path(__file__).parent.parent
 
@@ -44,15 +48,34 @@ class Recipe:
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             ended = main(command_line(arguments))
         assert ended == status, printed.getvalue()
-        assert "Traceback" not in printed.getvalue()
+        assert "Traceback" not in printed.getvalue(), printed.getvalue()
         return printed.getvalue()
 
     def refuses(self, *arguments):
         return self(*arguments, status=2)
 
-    def on_ranks(self, count, *command_lines):
-        """Runs each list of arguments in turn, on `count` gloo ranks."""
-        return torchrun(count, "tests.rank_worker", self.name, json.dumps([*map(command_line, command_lines)]))
+    def fork(self, target, *arguments):
+        """Calls `target` in a new process, from a server that has the imports behind it, which take seconds."""
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([f"tunebook.recipes.{self.name}.trainer", "tunebook.core.cli.entry", "pytest"])
+        process = context.Process(target=target, args=arguments)
+        process.start()
+        return process
+
+    def on_ranks(self, count, *command_lines, around=contextlib.nullcontext):
+        """Runs each list of arguments in turn on `count` gloo ranks, each inside `around()`. Returns the output."""
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count)}
+        job |= {"LOCAL_WORLD_SIZE": str(count), **os.environ}
+        lines = [*map(command_line, command_lines)]
+        with tempfile.NamedTemporaryFile("r") as log:
+            variables = [job | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+            processes = [self.fork(run_rank, self.name, lines, each, log.name, around) for each in variables]
+            for process in processes:
+                process.join(900)
+                process.kill()
+            printed = log.read()
+        assert [process.exitcode for process in processes] == [0] * count, printed[-9000:]
+        return printed
 
     def start(self, *arguments, script=None, cwd=None, **variables):
         """Starts run.sh, with these environment variables."""
@@ -64,6 +87,18 @@ class Recipe:
 
     def shell(self, *arguments, status=0, timeout=600, **options):
         return finish(self.start(*arguments, **options), status, timeout)
+
+
+def run_rank(name, command_lines, variables, log, around):
+    os.environ.update(variables)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    torch.set_num_threads(1)
+    ranks.start_process_group(torch.device("cpu"))
+    with around():
+        for argv in command_lines:
+            assert importlib.import_module(f"tunebook.recipes.{name}.__main__").main(argv) == 0, argv
+    torch.distributed.destroy_process_group()
 
 
 def torchrun(count, module, *arguments):

@@ -1,7 +1,6 @@
 """Proofs that every recipe must pass. A recipe's test module subclasses `Survival` and supplies the fixtures."""
 
 import importlib
-import multiprocessing
 import os
 import random
 import shutil
@@ -22,12 +21,7 @@ def run_quietly(name, argv):
 
 
 def start(recipe, *arguments):
-    """From a server that has the imports behind it, so that a start takes no seconds."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([f"tunebook.recipes.{recipe.name}.trainer", "tunebook.core.cli.entry", "pytest"])
-    process = context.Process(target=run_quietly, args=(recipe.name, command_line(arguments)))
-    process.start()
-    return process
+    return recipe.fork(run_quietly, recipe.name, command_line(arguments))
 
 
 def wait_until(condition, process):

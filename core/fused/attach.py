@@ -78,7 +78,7 @@ def _fuse_norms(model: nn.Module, fusable: Fusable) -> str | None:
     return None if norms else "the model has none of the listed classes"
 
 
-def _fuse_rotary(model: nn.Module, fusable: Fusable) -> str | None:
+def _fuse_rotary(model: Any, fusable: Fusable) -> str | None:
     """transformers calls a global function here, so each layer gets its own `forward` with that one name rebound."""
     if any(getattr(module, "attention_scaling", 1) > 1 for module in model.modules()):
         return "its tables are scaled beyond 1"

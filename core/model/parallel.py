@@ -1,5 +1,6 @@
 """Spreads a model over the ranks: FSDP2 for large ones, DDP for small ones."""
 
+import logging
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -51,6 +52,8 @@ def shard(
 
     replicas = {"replicate": mesh.replicas} if mesh.replicas > 1 else {}
     if mesh.ep_size > 1:
+        # It would advise on the two all-reduces of one number that the gradient norm takes.
+        logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
         by_expert = _device_mesh(device, **replicas, shard=mesh.shard_size // mesh.ep_size, experts=mesh.ep_size)
         split_experts(model, by_expert["experts"])
         for module in experts:

@@ -1,7 +1,10 @@
-"""Random weights with which a tiny model can learn from its images."""
+"""Draws and saves the weights of a tiny model."""
+
+from pathlib import Path
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from tunebook.core.seeds import seeded
 
@@ -17,3 +20,9 @@ def draw_tiny_weights(model: nn.Module) -> None:
             elif parameter.ndim > 1:
                 is_convolution = isinstance(owner, nn.Conv2d | nn.Conv3d)
                 parameter.normal_(std=(parameter[0].numel() if is_convolution else parameter.shape[-1]) ** -0.5)
+
+
+def save_tiny(model: PreTrainedModel, folder: Path, **options: bool) -> None:
+    """`save_pretrained` writes nothing on a rank other than 0, and any rank may be the first to need the folder."""
+    model.should_save_on_this_rank = lambda _: True
+    model.save_pretrained(folder, **options)

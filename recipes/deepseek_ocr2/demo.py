@@ -30,11 +30,11 @@ def write_data(folder: Path) -> None:
 
 
 def _draw(text: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont) -> Image.Image:
-    image = Image.new("L", (SIDE, SIDE), "white")
+    image = Image.new("L", (SIDE, SIDE), "gray")  # normalises to zero, which a model from scratch learns from sooner
     for position, digit in enumerate(text):
         row, column = divmod(position, SIDE // CELL)
         centre = ((column + 0.5) * CELL, (row + 0.5) * CELL)
-        ImageDraw.Draw(image).text(centre, digit, fill="black", font=font, anchor="mm")
+        ImageDraw.Draw(image).text(centre, digit, fill="black", font=font, anchor="mm", stroke_width=1)
     return image
 
 

@@ -11,7 +11,7 @@ from transformers import (
 )
 
 from tunebook.core.language.tokens import byte_tokenizer
-from tunebook.core.model.tiny import draw_tiny_weights
+from tunebook.core.model.tiny import draw_tiny_weights, save_tiny
 from tunebook.core.seeds import seeded
 
 from .published import ENCODER_ROPE_THETA, IMAGE_TOKEN
@@ -78,5 +78,5 @@ def write_tiny(folder: Path) -> None:
     with seeded("tiny"):
         model = DeepseekOcr2ForConditionalGeneration(tiny_config(processor))
     draw_tiny_weights(model)
-    model.save_pretrained(folder, save_original_format=False)
+    save_tiny(model, folder, save_original_format=False)
     processor.save_pretrained(folder)

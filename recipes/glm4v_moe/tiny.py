@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tokenizers import Tokenizer
 from transformers import (
     Glm4vImageProcessor,
     Glm4vMoeConfig,
@@ -12,7 +13,7 @@ from transformers import (
 )
 
 from tunebook.core.language.tokens import byte_tokenizer
-from tunebook.core.model.tiny import draw_tiny_weights
+from tunebook.core.model.tiny import draw_tiny_weights, save_tiny
 
 from .chat import CONTROL_TOKENS, END_OF_TEXT, STOP_TOKENS
 
@@ -26,8 +27,8 @@ MARKUP_TOKENS = (
 )
 
 
-def tiny_processor() -> Glm4vProcessor:
-    backend = byte_tokenizer(CONTROL_TOKENS, MARKUP_TOKENS)
+def tiny_processor(backend: Tokenizer | None = None) -> Glm4vProcessor:
+    backend = backend or byte_tokenizer(CONTROL_TOKENS, MARKUP_TOKENS)
     return Glm4vProcessor(
         # The limits count two frames to an image: at most 16 tokens for an image, and 64 for a video.
         image_processor=Glm4vImageProcessor(size={"shortest_edge": 2 * 28 * 28, "longest_edge": 2 * 112 * 112}),
@@ -73,5 +74,5 @@ def write_tiny(folder: Path) -> None:
     processor = tiny_processor()
     model = Glm4vMoeForConditionalGeneration(tiny_config(processor))
     draw_tiny_weights(model)
-    model.save_pretrained(folder)
+    save_tiny(model, folder)
     processor.save_pretrained(folder)

@@ -38,7 +38,7 @@ def pack(
 ) -> Packed:
     """For each window, its token ids and its entities [E, 3]: first position, end position, id."""
     word_counts = torch.tensor([len(ids) for ids in words])[:, None]
-    lengths = word_counts + torch.tensor([len(rows) for rows in entities or [[]]])[:, None]
+    lengths = word_counts + torch.tensor([len(rows) for rows in entities] if entities else [0])[:, None]
     columns = torch.arange(int(lengths.max())).expand(len(words), -1)
     is_word, is_filled = columns < word_counts, columns < lengths
     place_of = torch.cat([is_word.flatten().nonzero(), (is_filled & ~is_word).flatten().nonzero()]).flatten()
@@ -61,10 +61,10 @@ def pack(
 class SpanLogits(nn.Module):
     """Gives [2, B, L] for start and end, with all but the words ruled out. The stock loss lets padding in."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: Any) -> None:
         super().__init__()
-        self.module: Any = module
-        for layer in self.module.luke.encoder.layer:
+        self.module = module
+        for layer in module.luke.encoder.layer:
             layer.attention.self.__class__ = _PackedAttention
 
     def forward(self, packed: Packed) -> torch.Tensor:
@@ -104,7 +104,9 @@ class _PackedAttention(LukeSelfAttention):
         else:
             query = by_head(self.query(hidden))
         context = functional.scaled_dot_product_attention(
-            *map(in_grid, (query, key, value)),
+            in_grid(query),
+            in_grid(key),
+            in_grid(value),
             attn_mask=packed.is_filled[:, None, None],
             dropout_p=self.dropout.p if self.training else 0.0,
             scale=width**-0.5,

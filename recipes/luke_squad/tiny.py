@@ -7,6 +7,7 @@ from tokenizers import pre_tokenizers
 from transformers import LukeConfig, LukeModel, LukeTokenizer
 
 from tunebook.core.files import write_json
+from tunebook.core.model.tiny import save_tiny
 from tunebook.core.seeds import seeded
 
 from .demo import CARGOES, FACTS, PORTS, SEAS
@@ -45,6 +46,6 @@ def write_tiny(folder: Path) -> None:
         initializer_range=0.08,
     )
     with seeded("tiny"):
-        LukeModel(config, add_pooling_layer=False).save_pretrained(folder)
+        save_tiny(LukeModel(config, add_pooling_layer=False), folder)
     tokenizer.save_pretrained(folder)
     write_json(folder / ENTITY_FILE, tokenizer.entity_vocab)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from transformers import ViTConfig, ViTImageProcessor, ViTModel
 
-from tunebook.core.model.tiny import draw_tiny_weights
+from tunebook.core.model.tiny import draw_tiny_weights, save_tiny
 
 
 def write_tiny(folder: Path) -> None:
@@ -13,5 +13,5 @@ def write_tiny(folder: Path) -> None:
     )
     model = ViTModel(config, add_pooling_layer=False)
     draw_tiny_weights(model)
-    model.save_pretrained(folder)
+    save_tiny(model, folder)
     ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)

@@ -121,9 +121,9 @@ def _attend_with_prefix(
     return attend(module, query, key, value, mask, **kwargs)
 
 
-def _append_tokens(tokens: torch.Tensor, _block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def _append_tokens(owner: nn.Module, name: str, _block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     hidden = inputs[0]
-    return torch.cat([hidden, tokens.to(hidden.dtype).expand(len(hidden), -1, -1)], dim=1), *inputs[1:]
+    return torch.cat([hidden, getattr(owner, name).to(hidden.dtype).expand(len(hidden), -1, -1)], dim=1), *inputs[1:]
 
 
 def _drop_tokens(count: int, _block: nn.Module, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
@@ -138,7 +138,7 @@ class Prompt(nn.ParameterDict):
         super().__init__()
         for key, block, size in sized_blocks(backbone, sizes):
             self[key] = nn.Parameter(TOKEN_STD * torch.randn(size, backbone.width))
-            block.register_forward_pre_hook(partial(_append_tokens, self[key]))
+            block.register_forward_pre_hook(partial(_append_tokens, self, key))
             block.register_forward_hook(partial(_drop_tokens, size))
 
 
@@ -149,7 +149,7 @@ class ShallowPrompt(nn.Module):
         super().__init__()
         self.tokens = nn.Parameter(TOKEN_STD * torch.randn(sizes[0], backbone.width))
         # First in line, so that deep prompts come after these and drop only their own.
-        backbone.blocks[0].register_forward_pre_hook(partial(_append_tokens, self.tokens), prepend=True)
+        backbone.blocks[0].register_forward_pre_hook(partial(_append_tokens, self, "tokens"), prepend=True)
         backbone.blocks[-1].register_forward_hook(partial(_drop_tokens, sizes[0]))
 
 

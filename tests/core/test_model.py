@@ -1,4 +1,5 @@
 import copy
+import importlib
 
 import pytest
 import torch
@@ -152,3 +153,12 @@ def test_patterns_and_counts():
         apply_patterns(model, train=["7"])
     with pytest.raises(LookupError, match=r"1\.weight"):
         count_parameters(model, {"first": ["0."]})
+
+
+@pytest.mark.parametrize("recipe", ["deepseek_ocr2", "glm4v_moe", "luke_squad", "vision_petl"])
+def test_any_rank_can_write_the_tiny_model(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda *_: 1)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_: 2)
+    importlib.import_module(f"tunebook.recipes.{recipe}.tiny").write_tiny(tmp_path)
+    assert (tmp_path / "config.json").is_file() and (tmp_path / "model.safetensors").is_file()

@@ -6,7 +6,7 @@ import shlex
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, DeepseekOcr2Model
 
 from tests.helpers import (
     assert_same_training,
@@ -62,6 +62,17 @@ def test_exactly_the_unfrozen_groups_move(runs, base, flags):
     parts = [part for flag, parts in GROUPS.items() if flag not in flags for part in parts]
     expected = {name for name in tensors(base) if any(part in name for part in parts)}
     assert changed_tensors(base, runs / "two" / name_of(flags) / "export") == expected
+
+
+def test_cached_views_train_and_read_as_computed_ones(ocr, job, pages, tmp_path, monkeypatch):
+    flags = [*job, "--freeze-tokenizer", "--freeze-vis-encoder", "--eval-data-path", pages]
+    ocr(flags, "--save", tmp_path / "plain")
+    ocr.on_ranks(2, [flags, "--cache-vision", "--save", tmp_path / "fills"])
+    monkeypatch.setattr(DeepseekOcr2Model, "get_image_features", lambda *_, **__: pytest.fail("the tower ran"))
+    ocr(flags, "--cache-vision", "--save", tmp_path / "reads")
+    for name in ("fills", "reads"):
+        assert_same_training(tmp_path / name, tmp_path / "plain", tolerance=1e-5)
+        assert predictions(tmp_path / name) == predictions(tmp_path / "plain")
 
 
 def test_the_groups_cover_everything(ocr, job, tmp_path):

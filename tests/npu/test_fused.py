@@ -2,6 +2,7 @@ import importlib
 import json
 import re
 import shutil
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -12,20 +13,20 @@ from tests.helpers import (
     Recipe,
     assert_same_gradients,
     assert_same_training,
-    command_line,
     noise,
     predictions,
     read_json,
     steps,
-    torchrun,
     write_lines,
 )
 from tests.npu import stand_ins
 from tunebook.core.cli.command import doctor
-from tunebook.core.fused import operators
+from tunebook.core.fused import attach, operators
+from tunebook.core.hardware import ranks
 from tunebook.core.model.tiny import draw_tiny_weights
 from tunebook.core.training.step import TrainStep
 
+BF16 = ["--dtype", "bf16", "--lr", 1e-5]  # larger steps would amplify any two roundings apart
 EVERYTHING_TRAINS = {"glm4v_moe": ["--no-freeze-vision-encoder", "--no-freeze-projector"], "deepseek_ocr2": []}
 
 
@@ -96,9 +97,7 @@ def test_loss_and_gradients_are_the_stock_models(tiny, calls, tmp_path, monkeypa
     assert all(calls[name] for name in [*stand_ins.STAND_INS, "empty expert"])
 
 
-@pytest.mark.parametrize(
-    ("flags", "tolerance"), [([], 1e-5), (["--lora-rank", 2, "--recompute"], 1e-5), (["--dtype", "bf16"], 0.03)]
-)
+@pytest.mark.parametrize(("flags", "tolerance"), [([], 1e-5), (["--lora-rank", 2, "--recompute"], 1e-5), (BF16, 0.03)])
 def test_training_and_generation_match_the_plain_path(tiny, calls, tmp_path, flags, tolerance):
     recipe, job = tiny
     flags = [*job, *flags, "--eval-data-path", job[3], "--max-new-tokens", 4, "--no-eval-first"]
@@ -109,11 +108,20 @@ def test_training_and_generation_match_the_plain_path(tiny, calls, tmp_path, fla
     assert "bf16" in flags or predictions(tmp_path / "fused") == predictions(tmp_path / "plain")
 
 
+@contextmanager
+def through_the_fused_path():
+    stand_ins.install()
+    attach.DEVICE_TYPE = "cpu"
+    yield
+    assert all(stand_ins.calls[name] for name in stand_ins.STAND_INS)
+    assert any(ranks.gather(stand_ins.calls["empty expert"]))
+
+
 def test_expert_parallelism_with_and_without_lora(tiny, tmp_path):
     recipe, job = tiny
     variants = {"full": [], "lora": ["--lora-rank", 2]}
     lines = [[job, flags, "--ep-size", 2, "--save", tmp_path / f"two-{name}"] for name, flags in variants.items()]
-    torchrun(2, "tests.npu.rank_worker", recipe.name, json.dumps([*map(command_line, lines)]))
+    recipe.on_ranks(2, *lines, around=through_the_fused_path)
     for name, flags in variants.items():
         recipe(job, flags, "--save", tmp_path / name)
         assert_same_training(tmp_path / f"two-{name}", tmp_path / name)

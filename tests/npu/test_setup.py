@@ -84,7 +84,8 @@ def test_fp16_never_meets_fused_adamw_and_sees_a_saturated_overflow(torch_npu, m
 
     train = step.TrainStep(model, optimizer, config, 10, torch.float16)
     monkeypatch.setattr(train, "_accumulate", accumulate)
-    monkeypatch.setattr(torch, "get_device_module", lambda _: torch_npu.npu)
+    monkeypatch.setattr(torch, "get_device_module", lambda kind: torch_npu.npu if kind is NPU else torch.cpu)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
     torch_npu.npu.utils.is_support_inf_nan.return_value = False
     torch_npu.npu.get_npu_overflow_flag.side_effect = [True, False]
     for number, moves in [(1, False), (2, True)]:

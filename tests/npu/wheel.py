@@ -17,6 +17,7 @@ from tunebook.core.files import write_once
 VERSIONS = ("2.12.0.post3", "2.14.0")
 DOWNLOADS = Path(__file__).parents[2] / ".nox/torch-npu"
 MOCKED = ("", ".utils", ".utils._error_code", ".npu", ".npu.utils", ".npu._backends")
+HOST = {"get_soc_version": lambda: 220, "get_cann_version": lambda: "9.1.0"}  # an Ascend 910B
 
 
 @cache
@@ -44,11 +45,15 @@ def meta_functions(version):
     def collect(_library, name, *_):
         return lambda function: found.setdefault(name, function)
 
-    modules = {f"torch_npu{name}": mock.MagicMock(ops_error=str) for name in MOCKED}
+    modules = {f"torch_npu{name}": mock.MagicMock(ops_error=str, **HOST) for name in MOCKED}
     code = archive(version).read("torch_npu/op_plugin/meta/_meta_registrations.py")
     sys.modules.update(modules)
     try:
-        with mock.patch.multiple(torch.library, impl=collect, Library=mock.MagicMock()):
+        with (
+            mock.patch.multiple(torch.library, impl=collect, Library=mock.MagicMock()),
+            mock.patch.object(torch.ops, "npu", mock.MagicMock()),
+            mock.patch("torch.fx.node.has_side_effect"),
+        ):
             exec(compile(code, "_meta_registrations.py", "exec"), {"__name__": "meta_registrations"})
     finally:
         for name in modules:

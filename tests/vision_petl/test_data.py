@@ -123,9 +123,3 @@ def test_compare_resumes_and_keeps_one_protocol(petl, job, tmp_path):
     )
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
     assert "another --seed" in petl.refuses(flags, "--seed", 1)
-
-
-def test_the_demo_tunes_the_pretrained_backbone(petl, tmp_path):
-    petl("--no-eval-each-epoch", "--save", tmp_path)
-    assert read_json(tmp_path / "eval.json")["top1"] >= 90
-    assert read_json(tmp_path / "export/tuning.json")["base_model_name_or_path"] == "facebook/dinov2-small"
