@@ -16,6 +16,7 @@ from tunebook.core.model.helpers import enable_recompute
 from tunebook.core.model.init import initialise_parameters
 from tunebook.core.model.parameters import group_of
 from tunebook.core.seeds import seeded
+from tunebook.core.weights.load import build_empty
 from tunebook.core.weights.overlays import load_overlays
 from tunebook.core.weights.source import Source
 
@@ -43,10 +44,9 @@ def load_model(config: Config, source: Source, pretrained: Pretrained, *, traini
     model_config.num_labels = 2
     if config.dropout is not None:
         model_config.hidden_dropout_prob = model_config.attention_probs_dropout_prob = config.dropout
-    with seeded(config.seed, "new weights"):
-        model = LukeForQuestionAnswering(model_config)
-
+    model = build_empty(LukeForQuestionAnswering, model_config)
     lacking = _load_base(model, source)
+    _draw_new_weights(model, lacking, config.seed)
     overlaid = load_overlays(model, source)
     if not training and "qa_outputs.weight" in lacking - overlaid:
         log.warning("%s has no answer head, so its answers are random until it is trained", source.name)
@@ -71,11 +71,22 @@ def _load_base(model: nn.Module, source: Source) -> set[str]:
     }
     if copies:
         log.info("the entity-aware queries start as copies of the word queries")
-    weights |= {name: weights[word_query] for name, word_query in copies.items()}
-    weights = {name: value for name, value in weights.items() if name in wanted}
+    weights |= {name: weights[word_query].clone() for name, word_query in copies.items()}
+    weights = {name: value.float().contiguous() for name, value in weights.items() if name in wanted}
     if misfits := [name for name, value in weights.items() if value.shape != wanted[name].shape]:
         raise InputError(f"{source.name}: the shapes of {some(misfits)} differ from what its config asks for")
-    return set(model.load_state_dict(weights, strict=False).missing_keys)
+    return set(model.load_state_dict(weights, strict=False, assign=True).missing_keys)
+
+
+def _draw_new_weights(model: LukeForQuestionAnswering, names: set[str], seed: int) -> None:
+    """As the model's class would. Drawing all its weights first would take seconds and twice the memory."""
+    for name in names:
+        owner_name, _, attribute = name.rpartition(".")
+        owner = model.get_submodule(owner_name)
+        drawn = deepcopy(owner).to_empty(device="cpu")
+        with seeded(seed, owner_name):
+            model._init_weights(drawn)
+        setattr(owner, attribute, getattr(drawn, attribute))
 
 
 def span_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

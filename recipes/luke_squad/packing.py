@@ -11,9 +11,12 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from transformers.models.luke.modeling_luke import LukeSelfAttention
 
 from tunebook.core.hardware.device import to_device
+
+SHORTEST_SHARE = 0.8  # of a grid's longest line
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,11 @@ class Packed:
     position_ids: torch.Tensor  # [W]
     entity_ids: torch.Tensor  # [E]
     entity_position_ids: torch.Tensor  # [E, longest mention], padded with -1
-    # Attention's grid [B, L] has a window on each line: its words, its entities, padding.
-    row_at: torch.Tensor  # [B, L]
-    is_filled: torch.Tensor  # [B, L]
-    is_word: torch.Tensor  # [B, L]
-    place_of: torch.Tensor  # [W + E], in the flattened grid
+    word_at: torch.Tensor  # [B, longest window], padded with -1
+    # Attention works on grids [windows, L] of like length. A line has a window's words, its entities, and padding.
+    is_filled: list[torch.Tensor]  # for each grid
+    row_at: torch.Tensor  # for each place in the flattened grids
+    place_of: torch.Tensor  # [W + E]
 
 
 def pack(
@@ -37,12 +40,12 @@ def pack(
     device: torch.device,
 ) -> Packed:
     """For each window, its token ids and its entities [E, 3]: first position, end position, id."""
-    word_counts = torch.tensor([len(ids) for ids in words])[:, None]
-    lengths = word_counts + torch.tensor([len(rows) for rows in entities] if entities else [0])[:, None]
-    columns = torch.arange(int(lengths.max())).expand(len(words), -1)
-    is_word, is_filled = columns < word_counts, columns < lengths
-    place_of = torch.cat([is_word.flatten().nonzero(), (is_filled & ~is_word).flatten().nonzero()]).flatten()
-    row_at = torch.zeros(columns.numel(), dtype=torch.long).index_copy(0, place_of, torch.arange(len(place_of)))
+    counts = [*map(len, words), *(map(len, entities) if entities else [0] * len(words))]
+    rows = torch.arange(sum(counts)).split(counts)
+    word_rows, entity_rows = rows[: len(words)], rows[len(words) :]
+    grids = _grids([torch.cat(pair) for pair in zip(word_rows, entity_rows, strict=True)])
+    row_at = torch.cat([grid.flatten() for grid in grids])
+    place_of = row_at.argsort()[-sum(counts) :]
 
     mentions = torch.from_numpy(np.concatenate(entities or [np.zeros((0, 3))])).long()
     if entities and not len(mentions):
@@ -50,12 +53,27 @@ def pack(
         mentions, place_of = mentions.new_zeros(1, 3), functional.pad(place_of, (0, 1))
     first, end, entity_ids = mentions.unbind(dim=1)
     positions = first[:, None] + torch.arange(longest_mention)
-    tensors = (
-        *(torch.from_numpy(np.concatenate(words)).long(), first_position + columns[is_word]),
-        *(entity_ids, positions.masked_fill(positions >= end[:, None], -1)),
-        *(row_at.view_as(columns), is_filled, is_word, place_of),
-    )
-    return Packed(*(to_device(tensor, device) for tensor in tensors))
+    tensors = {
+        "input_ids": torch.from_numpy(np.concatenate(words)).long(),
+        "position_ids": first_position + torch.cat([torch.arange(len(ids)) for ids in words]),
+        "entity_ids": entity_ids,
+        "entity_position_ids": positions.masked_fill(positions >= end[:, None], -1),
+        "word_at": pad_sequence([*word_rows], batch_first=True, padding_value=-1),
+        "row_at": row_at.clamp(min=0),
+        "place_of": place_of,
+    }
+    is_filled = [to_device(grid >= 0, device) for grid in grids]
+    return Packed(is_filled=is_filled, **{name: to_device(tensor, device) for name, tensor in tensors.items()})
+
+
+def _grids(lines: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Few enough to keep an accelerator busy, and even enough to waste little. The padding is -1."""
+    groups: list[list[torch.Tensor]] = []
+    for line in sorted(lines, key=len, reverse=True):
+        if not groups or len(line) < SHORTEST_SHARE * len(groups[-1][0]):
+            groups.append([])
+        groups[-1].append(line)
+    return [pad_sequence(group, batch_first=True, padding_value=-1) for group in groups]
 
 
 class SpanLogits(nn.Module):
@@ -74,8 +92,8 @@ class SpanLogits(nn.Module):
         if len(packed.entity_ids):
             entities = luke.entity_embeddings(packed.entity_ids[None], packed.entity_position_ids[None])
         words = luke.encoder(words, entities, attention_mask=packed).last_hidden_state[0]
-        logits = self.module.qa_outputs(words).float()[packed.row_at * packed.is_word]
-        return logits.permute(2, 0, 1).masked_fill(~packed.is_word, -torch.inf)
+        logits = self.module.qa_outputs(words).float()[packed.word_at.clamp(min=0)]
+        return logits.permute(2, 0, 1).masked_fill(packed.word_at < 0, -torch.inf)
 
 
 class _PackedAttention(LukeSelfAttention):
@@ -86,30 +104,31 @@ class _PackedAttention(LukeSelfAttention):
         def by_head(rows: torch.Tensor) -> torch.Tensor:
             return rows[0].unflatten(1, (self.num_attention_heads, -1))
 
-        def in_grid(rows: torch.Tensor) -> torch.Tensor:
-            """[rows, heads, D] -> [B, heads, L, D]"""
-            return rows.index_select(0, packed.row_at.flatten()).unflatten(0, packed.row_at.shape).transpose(1, 2)
+        def in_grids(rows: torch.Tensor) -> list[torch.Tensor]:
+            """[rows, heads, D] -> [windows, heads, L, D] for each grid"""
+            parts = rows.index_select(0, packed.row_at).split([grid.numel() for grid in packed.is_filled])
+            return [
+                part.unflatten(0, grid.shape).transpose(1, 2)
+                for part, grid in zip(parts, packed.is_filled, strict=True)
+            ]
 
         count, width = words.shape[1], self.attention_head_size
         hidden = words if entities is None else torch.cat([words, entities], dim=1)
         key, value = by_head(self.key(hidden)), by_head(self.value(hidden))
         if entities is not None and self.use_entity_aware_attention:
             # Each row has a query for words and one for entities. Side by side they make one query of twice the
-            # width, and a key picks its half by being zero in the other. Fused kernels want values as wide.
+            # width, and a key picks its half by being zero in the other.
             for_words = by_head(torch.cat([self.query(words), self.e2w_query(entities)], dim=1))
             for_entities = by_head(torch.cat([self.w2e_query(words), self.e2e_query(entities)], dim=1))
             query = torch.cat([for_words, for_entities], dim=2)
             key = torch.cat([functional.pad(key[:count], (0, width)), functional.pad(key[count:], (width, 0))])
-            value = functional.pad(value, (0, width))
         else:
             query = by_head(self.query(hidden))
-        context = functional.scaled_dot_product_attention(
-            in_grid(query),
-            in_grid(key),
-            in_grid(value),
-            attn_mask=packed.is_filled[:, None, None],
-            dropout_p=self.dropout.p if self.training else 0.0,
-            scale=width**-0.5,
-        )
-        rows = context[..., :width].transpose(1, 2).flatten(0, 1).index_select(0, packed.place_of).flatten(1)[None]
+        dropout = self.dropout.p if self.training else 0.0
+        contexts = [
+            functional.scaled_dot_product_attention(q, k, v, is_filled[:, None, None], dropout, scale=width**-0.5)
+            for q, k, v, is_filled in zip(*map(in_grids, (query, key, value)), packed.is_filled, strict=True)
+        ]
+        places = torch.cat([context.transpose(1, 2).flatten(0, 1) for context in contexts])
+        rows = places.index_select(0, packed.place_of).flatten(1)[None]
         return rows[:, :count], None if entities is None else rows[:, count:]

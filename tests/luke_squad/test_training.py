@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -34,9 +35,10 @@ def test_packed_logits_loss_and_gradients_are_the_stock_models(base, voyages, en
     windows = [dataset.load(index, 0) for index in range(12)]
     for window in windows if entities == "no window" else windows[1::5]:
         window.entities = window.entities[:0]
-    assert len({window.tokens for window in windows}) > 1
+    windows[0].input_ids, windows[0].tokens = np.tile(windows[0].input_ids, 2), 2 * windows[0].tokens
 
     packed, targets = dataset.collate(windows, CPU)
+    assert len(packed.is_filled) > 1 and not packed.is_filled[1].all()
     logits = SpanLogits(model)(packed)
     (span_loss(logits, targets) / 12).backward()
     expected = 0
