@@ -9,7 +9,7 @@ from tunebook.core.data.check import check_data
 from tunebook.core.data.feature_cache import FeatureCache
 from tunebook.core.data.images import Media, image_size, load_image, media_digest
 from tunebook.core.data.records import Records
-from tunebook.core.errors import BadRow
+from tunebook.core.errors import BadRow, InputError
 from tunebook.core.files import digest
 from tunebook.core.language.samples import STAND_IN, TextSample, join_media, tower_branches
 from tunebook.core.language.tokens import TextEncoder, show_supervised
@@ -37,6 +37,8 @@ class Pages:
     """Only training samples are cut to --seq-length."""
 
     def __init__(self, records: Records[Page], processor: Any, config: Config, *, training: bool) -> None:
+        if training and len(records) and not any(records[index].text for index in range(len(records))):
+            raise InputError(f"every text in {records.path} is empty")
         self.records, self.problems = records, records.problems
         self.fingerprint = digest(records.fingerprint, config.prompt)
         self._preprocessor, self._config, self._training = processor.image_processor, config, training

@@ -159,6 +159,8 @@ def _from_roberta(config: Config, source: Source) -> Pretrained:
     run = find_run_folder(source.name) if source.overlays else None
     path = config.entity_vocab or (read_settings(run).get("entity_vocab") if run else None)
     vocabulary = new_vocabulary(parse_vocabulary(read_text(Path(path)), str(path)) if path else {})
+    if path and len(vocabulary) == len(SPECIAL_ENTITIES):
+        raise InputError(f"--entity-vocab: {path} lists no entities")
     outcome = (
         f"a new one for the entities in {path} trains" if path else "going on without entities (see --entity-vocab)"
     )

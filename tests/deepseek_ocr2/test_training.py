@@ -183,3 +183,8 @@ def test_the_report_shows_differences_and_escapes_them(runs):
     text = html.unescape(re.sub("<[^>]*>", "", page))
     assert "<td>page 4</td>éééé" in text and '<span class="right">' in page and "vis_encoder" in text
     assert not re.search(r"https?://|<script", page)
+
+
+def test_a_file_of_empty_texts_is_refused(ocr, job, pages, tmp_path):
+    data = write_lines(tmp_path / "blank.jsonl", [row | {"text": ""} for row in read_lines(pages)])
+    assert "is empty" in ocr.refuses(job, "--data-path", data, "--data-dir", pages.parent, "--save", tmp_path / "run")

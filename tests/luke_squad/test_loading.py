@@ -138,10 +138,12 @@ def test_a_warm_start_trains_a_new_table(luke, job, roberta, tmp_path):
         "total": 9 * 256,
     }
     assert read_json(tmp_path / "run/export/entity_vocab.json")["Oslo"] == 4
+    (tmp_path / "titles.txt").write_text("")
+    flags = ["--load", roberta[0], "--entity-vocab", tmp_path / "titles.txt", "--save", tmp_path / "empty"]
+    assert "lists no entities" in luke.refuses(job, flags)
 
 
 def test_a_missing_backbone_weight_is_an_error(luke, job, base, tmp_path):
-
     folder = shutil.copytree(base, tmp_path / "base")
     save_file(
         {name: value for name, value in tensors(base).items() if "1.output.dense" not in name},
