@@ -94,6 +94,22 @@ def _forward_to_ranks(number: int, _frame: object) -> None:
             rank.send_signal(number)
 
 
+def _take_over_sigterm() -> list[str]:
+    """Returns flags for torchrun, whose own handler kills the ranks after 30 seconds: too soon for a large save."""
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing import api
+
+    signal.signal(signal.SIGTERM, _forward_to_ranks)
+    if torchrun.get_args_parser().get_default("signals_to_handle"):
+        return ["--signals-to-handle=SIGINT,SIGHUP,SIGQUIT"]
+    # torch 2.9 has no such flag.
+    stop = api._terminate_process_handler
+    api._terminate_process_handler = lambda signum, frame: (_forward_to_ranks if signum == signal.SIGTERM else stop)(
+        signum, frame
+    )
+    return []
+
+
 def launch(layout: Launch, recipe_folder: Path, argv: Sequence[str]) -> int:
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -104,8 +120,6 @@ def launch(layout: Launch, recipe_folder: Path, argv: Sequence[str]) -> int:
     # The ranks explain their own failures; torchrun would bury that under its report.
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
-    # torchrun's own handler kills the ranks after 30 seconds, too soon for a large checkpoint.
-    signal.signal(signal.SIGTERM, _forward_to_ranks)
     try:
         torchrun.main(
             [
@@ -114,7 +128,7 @@ def launch(layout: Launch, recipe_folder: Path, argv: Sequence[str]) -> int:
                 f"--node-rank={layout.node_rank}",
                 f"--master-addr={layout.master_address or '127.0.0.1'}",
                 f"--master-port={layout.master_port or (_free_port() if layout.nodes == 1 else DEFAULT_PORT)}",
-                "--signals-to-handle=SIGINT,SIGHUP,SIGQUIT",
+                *_take_over_sigterm(),
                 "--no-python",
                 "--",
                 *(sys.executable, "-P", "-m", "tunebook", str(recipe_folder), *argv),
