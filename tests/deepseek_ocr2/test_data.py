@@ -33,15 +33,15 @@ def test_real_view_sizes(tmp_path, size, tiles):
     exif[0x0112] = 6
     upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
     tokenizer = tiny_processor().tokenizer
-    data = write_lines(tmp_path / "rows.jsonl", [{"image": "turned.png", "text": ""}])
+    data = write_lines(tmp_path / "rows.jsonl", [{"image": "turned.png", "text": "a"}])
     dataset, sample = load(data, build_processor(tokenizer, 1024))
 
     stock = DeepseekOcr2Processor(DeepseekOcr2ImageProcessor(), tokenizer)
     expected = stock(
-        images=upright, text=f"{tokenizer.bos_token}<image>\nFree OCR.{tokenizer.eos_token}", return_tensors="pt"
+        images=upright, text=f"{tokenizer.bos_token}<image>\nFree OCR.a{tokenizer.eos_token}", return_tensors="pt"
     )
     assert (sample.input_ids == stock.image_token_id).sum() == 257 + 144 * tiles == dataset.cost(0)
-    assert torch.equal(sample.input_ids, expected["input_ids"][0]) and sample.count == 1
+    assert torch.equal(sample.input_ids, expected["input_ids"][0]) and sample.count == 2
     assert sample.media.keys() == expected.keys() - {"input_ids", "attention_mask"}
     assert all(torch.equal(value, expected[name]) for name, value in sample.media.items())
 
