@@ -1,17 +1,25 @@
 """Measures what `plan` estimates."""
 
+from dataclasses import replace
+
 import torch
 from torch.profiler import profile
 
+from tunebook.core.language.loss import next_token_loss
 
-def peak_activation_bytes(model, loss):
+
+def peak_activation_bytes(model, sample):
     """The peak of live tensor memory in a forward and backward pass, without the weights' gradients."""
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     hooks = [
         weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None)) for weight in trainable
     ]
     with profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as trace:
-        loss().backward()
+        # An accelerator holds a copy of the pixels, which the CPU would not need.
+        media = {name: value.clone() for name, value in sample.media.items()}
+        loss = next_token_loss(model, [replace(sample, media=media)], torch.float32)
+        del media
+        loss.backward()
     for hook in hooks:
         hook.remove()
     events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]

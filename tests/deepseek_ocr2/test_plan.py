@@ -2,12 +2,10 @@ import json
 import shutil
 
 import pytest
-import torch
 from transformers import DeepseekOcr2ForConditionalGeneration
 
 from tests.activation_memory import peak_activation_bytes
 from tests.helpers import noise, read_json, write_lines
-from tunebook.core.language.loss import next_token_loss
 from tunebook.core.weights.source import find_source
 from tunebook.recipes.deepseek_ocr2.config import Config
 from tunebook.recipes.deepseek_ocr2.data import Pages
@@ -40,7 +38,7 @@ def test_the_activation_estimate(ocr, base, tmp_path, name):
     )
     sample = Pages(open_pages(data, config), processor, config, training=True).load(0, 0)
     model = load_model(config, find_source(str(folder)), processor, training=True).model.train()
-    measured = peak_activation_bytes(model, lambda: next_token_loss(model, [sample], torch.float32))
+    measured = peak_activation_bytes(model, sample)
 
     (tmp_path / "plan.yaml").write_text(json.dumps(settings | {"world_size": 1, "device_memory_gib": 1}))
     ocr("plan", "--config", tmp_path / "plan.yaml", "--load", folder, "--save", tmp_path)

@@ -17,7 +17,6 @@ from transformers import AutoModelForImageTextToText
 from tests.activation_memory import peak_activation_bytes
 from tests.helpers import command_line, noise, read_json, torchrun, write_lines
 from tunebook.core.data.rows import open_rows
-from tunebook.core.language.loss import next_token_loss
 from tunebook.core.model.parallel import shard
 from tunebook.core.model.parameters import set_storage_dtypes
 from tunebook.core.model.shards import local_range
@@ -178,7 +177,7 @@ def test_the_activation_estimate(glm, base, tmp_path, name):
     )
     sample = Conversations(open_rows(data), tiny_processor(), Config(**settings), training=True).load(0, 0)
     model = load_model(Config(**settings), find_source(str(tmp_path / "base")), training=True).model.train()
-    measured = peak_activation_bytes(model, lambda: next_token_loss(model, [sample], torch.float32))
+    measured = peak_activation_bytes(model, sample)
 
     (tmp_path / "plan.yaml").write_text(json.dumps(settings | {"world_size": 1, "device_memory_gib": 1}))
     glm("plan", "--config", tmp_path / "plan.yaml", "--load", tmp_path / "base", "--save", tmp_path)
