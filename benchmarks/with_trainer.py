@@ -1,0 +1,40 @@
+"""One timed run of `transformers.Trainer`. The argument is a `Job` in JSON."""
+
+import json
+import sys
+from pathlib import Path
+
+from transformers import Trainer, TrainingArguments
+
+from catalogue import WORKLOADS
+from stopwatch import time_job
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    workload, variant = WORKLOADS[job["workload"]], job["variant"]
+    settings = {
+        "output_dir": job["output"],
+        "use_cpu": job["device"] == "cpu",
+        "bf16": job["dtype"] == "bf16",
+        "per_device_train_batch_size": job["batch_size"],
+        "max_steps": job["steps"],
+        "learning_rate": job["lr"],
+        "lr_scheduler_type": "constant",
+        "train_sampling_strategy": "sequential",
+        "remove_unused_columns": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+    }
+
+    def train() -> list[float]:
+        arguments = TrainingArguments(**settings | variant["trainer_arguments"])
+        trainer = Trainer(args=arguments, **workload.stock(Path(job["inputs"]), variant["trainer_config"]))
+        trainer.train()
+        return [line["loss"] for line in trainer.state.log_history if "loss" in line]
+
+    time_job(train, job["device"], Path(job["output"]))
+
+
+if __name__ == "__main__":
+    main()

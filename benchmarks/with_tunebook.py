@@ -1,0 +1,44 @@
+"""One timed run of a recipe. The argument is a `Job` in JSON."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+from stopwatch import time_job
+from tunebook.core.training.metrics import read_metrics
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    inputs, output = Path(job["inputs"]), Path(job["output"])
+    recipe = importlib.import_module(f"tunebook.recipes.{job['recipe']}.__main__")
+    importlib.import_module(f"tunebook.recipes.{job['recipe']}.trainer")
+    for name in job["variant"]["disabled"]:
+        mock.patch(name).start()
+    settings = {
+        "load": inputs / "model",
+        "data-path": inputs / "data.jsonl",
+        "save": output / "run",
+        "device": "cpu" if job["device"] == "cpu" else f"{job['device']}:0",
+        "dtype": job["dtype"],
+        "global-batch-size": job["batch_size"],
+        "train-iters": job["steps"],
+        "lr": job["lr"],
+        "lr-schedule": "constant",
+        "warmup-ratio": 0,
+        "weight-decay": 0,
+    }
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+
+    def train() -> list[float]:
+        if status := recipe.main([*flags, "--no-shuffle", *job["flags"], *job["variant"]["flags"]]):
+            sys.exit(status)
+        return [line["loss"] for line in read_metrics(output / "run/metrics.jsonl")]
+
+    time_job(train, job["device"], output)
+
+
+if __name__ == "__main__":
+    main()

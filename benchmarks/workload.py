@@ -1,0 +1,61 @@
+"""What all contenders of a benchmark share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+LEARNING_RATE = 1e-5
+
+# The arguments of `transformers.Trainer` other than `args`.
+TrainerParts = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A change to tunebook's run or to `Trainer`'s."""
+
+    flags: tuple[str, ...] = ()
+    disabled: tuple[str, ...] = ()  # functions of tunebook that then do nothing
+    trainer_arguments: Mapping[str, Any] = field(default_factory=dict)
+    trainer_config: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Workload:
+    recipe: str
+    samples: int
+    batch_size: int
+    epochs: int
+    # Writes `model/` and `data.jsonl` into a folder. Returns the FLOPs in weight matrices that the job cannot avoid.
+    prepare: Callable[[Path, "Workload"], float]
+    # The same job in plain transformers, given that folder and overrides for the model's config.
+    stock: Callable[[Path, Mapping[str, Any]], TrainerParts]
+    flags: tuple[str, ...]
+    tuned: Mapping[str, Any]  # the fastest `TrainingArguments` found
+    techniques: Mapping[str, Variant]  # each turns one off
+    # Where the timed runs cannot have equal losses, a step with these changes must.
+    exact: Variant | None = None
+
+
+def accumulating(batch_size: int, micro_batch_size: int) -> dict[str, int]:
+    return {
+        "per_device_train_batch_size": micro_batch_size,
+        "gradient_accumulation_steps": batch_size // micro_batch_size,
+    }
+
+
+def active_weights(module: nn.Module) -> float:
+    """The matrix entries that a token is multiplied with."""
+
+    def share(owner: Any) -> float:
+        return owner.config.num_experts_per_tok / len(owner.down_proj) if hasattr(owner, "num_experts") else 1
+
+    return sum(
+        weight.numel() * (share(owner) if weight.ndim == 3 else 1)
+        for owner in module.modules()
+        for weight in owner.parameters(recurse=False)
+        if weight.ndim > 1
+    )
