@@ -19,14 +19,14 @@ VERSIONS = {
 nox.options.default_venv_backend = "none"
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def lint(session: nox.Session) -> None:
     """ruff, on all code."""
     session.run(sys.executable, "-m", "ruff", "check", ".")
     session.run(sys.executable, "-m", "ruff", "format", "--check", ".")
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def typecheck(session: nox.Session) -> None:
     """mypy, on the source."""
     session.run(sys.executable, "-m", "mypy")
@@ -43,7 +43,7 @@ def add_test_session(folder: str) -> None:
         run_tests(session, sys.executable, folder)
 
     test.__doc__ = f"The tests in {folder}."
-    nox.session(name=Path(folder).name)(test)
+    nox.session(name=Path(folder).name, allow_parallel=True)(test)
 
 
 for folder in TEST_FOLDERS:
