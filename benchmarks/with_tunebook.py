@@ -8,6 +8,7 @@ from unittest import mock
 
 from stopwatch import time_job
 from tunebook.core.training.metrics import read_metrics
+from tunebook.core.training.run import Run
 
 
 def main() -> None:
@@ -17,6 +18,8 @@ def main() -> None:
     importlib.import_module(f"tunebook.recipes.{job['recipe']}.trainer")
     for name in job["variant"]["disabled"]:
         mock.patch(name).start()
+    # Like the peers, it stops after the last step without saving.
+    mock.patch.object(Run, "save_if_due", lambda _, step: step == job["steps"]).start()
     settings = {
         "load": inputs / "model",
         "data-path": inputs / "data.jsonl",
