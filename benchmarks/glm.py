@@ -15,7 +15,7 @@ from material import Row, learn_tokenizer, receipts, write_rows
 from tunebook.core.model.tiny import draw_tiny_weights
 from tunebook.recipes.glm4v_moe.chat import CONTROL_TOKENS, USER
 from tunebook.recipes.glm4v_moe.tiny import MARKUP_TOKENS, tiny_config, tiny_processor
-from workload import Variant, Workload, accumulating, active_weights
+from workload import Variant, Workload, accumulating, active_weights, workers
 
 SMALL_VOCABULARY, REAL_VOCABULARY = 1024, 151_552
 SHORTEST, LONGEST = 100, 1000
@@ -89,7 +89,8 @@ def workload(vocabulary: int, samples: int) -> Workload:
         prepare=partial(prepare, vocabulary),
         stock=lambda folder, _: stock_parts(folder, texts_of),
         flags=("--micro-batch-size", "8"),
-        tuned=accumulating(8, 1) | {"dataloader_num_workers": 2},
+        tuned_on_cpu=accumulating(8, 1) | workers(1),
+        tuned_on_accelerator=workers(4),
         techniques={
             "packing": Variant(flags=("--micro-batch-size", "1")),
             "loss in chunks": Variant(disabled=(f"{model}.enable_chunked_loss",)),

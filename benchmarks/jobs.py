@@ -1,17 +1,20 @@
-"""Runs one training job in a process of its own, with empty caches, and measures it."""
+"""Runs training jobs, each in a process of its own with empty caches, and measures them."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import psutil
 
-from stopwatch import RESULT_FILE
+from stopwatch import READY_FILE, RESULT_FILE
 from workload import LEARNING_RATE, Variant
 
 SECONDS_BETWEEN_SAMPLES = 1
@@ -41,31 +44,62 @@ class Result:
     peak_memory_gib: float  # on a CPU, with what loader workers add
 
 
+def run_jobs(jobs: Mapping[str, Job]) -> dict[str, Result]:
+    """They import side by side, and then train one at a time."""
+    with ExitStack() as stack:
+        started = {name: stack.enter_context(_started(job)) for name, job in jobs.items()}
+        for process, output in started.values():
+            while process.poll() is None and not (output / READY_FILE).exists():
+                time.sleep(0.1)
+        return {name: _train(job, *started[name]) for name, job in jobs.items()}
+
+
 def run_job(job: Job) -> Result:
+    return run_jobs({"": job})[""]
+
+
+@contextmanager
+def _started(job: Job) -> Iterator[tuple[psutil.Popen, Path]]:
     with tempfile.TemporaryDirectory() as name:
         output = Path(name)
         described = json.dumps(asdict(job) | {"output": output}, default=str)
-        caches = dict.fromkeys(("TUNEBOOK_CACHE", "HF_DATASETS_CACHE", "MODELSCOPE_CACHE"), str(output / "cache"))
-        variables = os.environ | caches | {"HF_HUB_OFFLINE": "1", "USE_HF": "1"}
+        caches = ("TUNEBOOK_CACHE", "HF_DATASETS_CACHE", "MODELSCOPE_CACHE")
+        variables = os.environ | dict.fromkeys(caches, str(output / "cache"))
         # `Trainer` would spread over every GPU that it sees.
         variables["CUDA_VISIBLE_DEVICES"] = variables.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        if job.script == "with_swift.py":
+            variables |= {"HF_HUB_OFFLINE": "1", "USE_HF": "1"}
         command = [job.python, str(Path(__file__).parent / job.script), described]
         with (output / "log").open("w") as log:
-            process = psutil.Popen(command, env=variables, stdout=log, stderr=subprocess.STDOUT)
-            workers_gib = _wait_watching_workers(process)
-        if process.wait():
-            raise SystemExit(f"{(output / 'log').read_text()[-4000:]}\n{job.script} failed on {job.workload}")
-        result = json.loads((output / RESULT_FILE).read_text())
-    result["peak_memory_gib"] += workers_gib if job.device == "cpu" else 0
-    return Result(**result)
+            process = psutil.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0)
+        try:
+            yield process, output
+        finally:
+            if process.poll() is None:
+                process.kill()
 
 
-def _wait_watching_workers(process: psutil.Popen) -> float:
-    """The most memory that the process's children held beyond its own, in GiB."""
-    most = 0
+def _train(job: Job, process: psutil.Popen, output: Path) -> Result:
+    with suppress(BrokenPipeError):
+        process.stdin.write(b"\n")
+    workers_gib = 0.0
     while not psutil.wait_procs([process], SECONDS_BETWEEN_SAMPLES)[0]:
-        with suppress(psutil.Error):
-            if workers := process.children(recursive=True):
-                own = process.memory_full_info()
-                most = max(most, sum(worker.memory_full_info().pss for worker in workers) + own.pss - own.rss)
-    return most / 2**30
+        with suppress(psutil.Error, OSError, ValueError):  # a process has just ended
+            workers_gib = max(workers_gib, _added_by_workers_gib(process) if job.device == "cpu" else 0)
+    if process.wait() or not (output / RESULT_FILE).exists():
+        raise SystemExit(f"{(output / 'log').read_text()[-4000:]}\n{job.script} failed on {job.workload}")
+    result = json.loads((output / RESULT_FILE).read_text())
+    return Result(**result | {"peak_memory_gib": result["peak_memory_gib"] + workers_gib})
+
+
+def _added_by_workers_gib(process: psutil.Popen) -> float:
+    """What the process and its children hold together, less what it holds itself. Mapped files do not count."""
+
+    def read(pid: int, file: str, prefix: str) -> int:
+        anonymous, shared = re.findall(rf"{prefix}(?:Anon|Shmem):\s*(\d+)", Path(f"/proc/{pid}/{file}").read_text())
+        return int(anonymous) + int(shared)
+
+    if not (workers := process.children(recursive=True)):
+        return 0
+    together = sum(read(member.pid, "smaps_rollup", "Pss_") for member in [process, *workers])
+    return (together - read(process.pid, "status", "Rss")) / 2**20

@@ -17,7 +17,7 @@ from tunebook.core.model.tiny import draw_tiny_weights
 from tunebook.recipes.deepseek_ocr2.pages import PROMPTS
 from tunebook.recipes.deepseek_ocr2.published import IMAGE_TOKEN
 from tunebook.recipes.deepseek_ocr2.tiny import NAMED_TOKENS, tiny_config
-from workload import Variant, Workload, accumulating, active_weights
+from workload import Variant, Workload, accumulating, active_weights, workers
 
 DECODER = {
     "vocab_size": 129_280,
@@ -83,9 +83,11 @@ WORKLOADS = {
         prepare=prepare,
         stock=lambda folder, _: stock_parts(folder, texts_of),
         flags=("--micro-batch-size", "4", "--freeze-tokenizer", "--freeze-vis-encoder", "--cache-vision"),
-        tuned=accumulating(4, 1) | {"dataloader_num_workers": 2, "dataloader_persistent_workers": True},
+        tuned_on_cpu=accumulating(4, 1) | workers(1),
+        tuned_on_accelerator=workers(8),
         techniques={
             "cached tower": Variant(flags=("--no-cache-vision",)),
+            "folded position bias": Variant(disabled=("tunebook.recipes.deepseek_ocr2.model.fold_position_bias",)),
             "loss in chunks": Variant(disabled=("tunebook.recipes.deepseek_ocr2.model.enable_chunked_loss",)),
         },
     )

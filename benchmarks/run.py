@@ -5,12 +5,14 @@ import json
 import math
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ import torch
 import transformers
 
 from catalogue import WORKLOADS
-from jobs import Job, Result, run_job
+from jobs import Job, Result, run_jobs
 from material import real_data
 from tunebook.core.hardware.device import resolve_device
 from tunebook.core.seeds import seeded
@@ -53,17 +55,22 @@ def matmul_peak(device: torch.device, dtype: str) -> float:
     return 2 * side**3 / min(times)
 
 
+def device_name(device: torch.device) -> str:
+    if device.type != "cpu":
+        return str(torch.get_device_module(device).get_device_name(device))
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return names[0] if names else platform.machine()
+
+
 def contenders(ours: Job, workload: Workload, options: argparse.Namespace) -> dict[str, Job]:
     if options.techniques:
         return {"tunebook": ours} | {
             f"without {name}": replace(ours, variant=variant) for name, variant in workload.techniques.items()
         }
     trainer = replace(ours, script="with_trainer.py")
-    jobs = {
-        "tunebook": ours,
-        "trainer": trainer,
-        "trainer-tuned": replace(trainer, variant=Variant(trainer_arguments=workload.tuned)),
-    }
+    arguments = workload.tuned_on_cpu if ours.device == "cpu" else workload.tuned_on_accelerator
+    tuned = Variant(trainer_arguments=arguments, cudnn_attention=False)
+    jobs = {"tunebook": ours, "trainer": trainer, "trainer-tuned": replace(trainer, variant=tuned)}
     if workload.recipe == "glm4v_moe" and options.swift:
         jobs["ms-swift"] = replace(ours, script="with_swift.py", python=swift_python())
     return jobs
@@ -86,6 +93,8 @@ def summarise(rounds: list[Result], samples: int, seconds_at_peak: float) -> dic
     return {
         "samples_per_s": samples / seconds,
         "seconds": times,
+        # Without the start, which fades in a long run.
+        "step_seconds": statistics.median(b - a for result in rounds for a, b in pairwise(result.step_ends)),
         "spread": (max(times) - min(times)) / seconds,
         "peak_memory_gib": statistics.median(result.peak_memory_gib for result in rounds),
         "matmul_share": seconds_at_peak / seconds,
@@ -104,13 +113,11 @@ def measure(key: str, folder: Path, options: argparse.Namespace) -> dict[str, An
 
     difference = 0.0
     if workload.exact and not options.techniques:
-        exact = {
-            name: run_job(replace(jobs[name], variant=workload.exact, steps=2)) for name in ("tunebook", "trainer")
-        }
-        difference = require_same_losses(exact, dtype)
+        exact = {name: replace(jobs[name], variant=workload.exact, steps=2) for name in ("tunebook", "trainer")}
+        difference = require_same_losses(run_jobs(exact), dtype)
     rounds = []
     for number in range(1, options.rounds + 1):
-        rounds.append(results := {name: run_job(job) for name, job in jobs.items()})
+        rounds.append(results := run_jobs(jobs))
         print(f"{key}, round {number}:", *(f"{n} {r.step_ends[-1]:.1f} s;" for n, r in results.items()), flush=True)
         if not workload.exact:
             difference = max(difference, require_same_losses(results, dtype))
@@ -122,8 +129,8 @@ def measure(key: str, folder: Path, options: argparse.Namespace) -> dict[str, An
     for name, row in rows.items():
         print(
             f"  {name:<36} {row['samples_per_s']:7.2f} samples/s, spread {row['spread']:3.0%}, "
-            f"{row['matmul_share']:3.0%} of peak, {row['peak_memory_gib']:5.2f} GiB; "
-            f"tunebook: {speedups[name]:.2f}x the speed, {memory[name]:.2f}x the memory",
+            f"{row['step_seconds']:.3f} s a step, {row['matmul_share']:3.0%} of peak, "
+            f"{row['peak_memory_gib']:5.2f} GiB; tunebook: {speedups[name]:.2f}x the speed, {memory[name]:.2f}x the memory",
             flush=True,
         )
     return {
@@ -135,7 +142,12 @@ def measure(key: str, folder: Path, options: argparse.Namespace) -> dict[str, An
         "loss_difference": difference,
         "samples": samples,
         "data": "real" if real_data() else "generated",
-        "machine": {"device": str(device), "dtype": dtype, "cores": os.cpu_count(), "matmul_gflops": peak / 1e9},
+        "machine": {
+            "device": device_name(device),
+            "dtype": dtype,
+            "cores": os.cpu_count(),
+            "matmul_gflops": peak / 1e9,
+        },
         "versions": {
             "python": platform.python_version(),
             "torch": torch.__version__,

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-RESULT_FILE = "result.json"
+READY_FILE, RESULT_FILE = "ready", "result.json"
 
 
 def _resident_gib(field: str) -> float:
@@ -18,7 +18,7 @@ def _resident_gib(field: str) -> float:
 
 
 def time_job(train: Callable[[], list[float]], device: str, folder: Path) -> None:
-    """`train` returns its losses. The clock runs from now, after the imports, to the end of the last optimizer step."""
+    """`train` returns its losses. The clock runs from after the imports to the end of the last optimizer step."""
     step_ends: list[float] = []
     resident: list[float] = []
 
@@ -29,6 +29,8 @@ def time_job(train: Callable[[], list[float]], device: str, folder: Path) -> Non
         resident.append(_resident_gib("VmRSS"))
 
     register_optimizer_step_post_hook(note_step)
+    (folder / READY_FILE).touch()
+    input()  # until it is this job's turn
     start = time.perf_counter()
     losses = train()
     peak = _resident_gib("VmHWM") if device == "cpu" else getattr(torch, device).max_memory_allocated() / 2**30

@@ -13,11 +13,10 @@ from transformers import AutoImageProcessor, ViTConfig, ViTForImageClassificatio
 from material import Row, photos, read_rows, write_rows
 from tunebook.core.seeds import seeded
 from tunebook.recipes.vision_petl.config import Config
-from workload import LEARNING_RATE, TrainerParts, Variant, Workload, accumulating, active_weights
+from workload import LEARNING_RATE, TrainerParts, Variant, Workload, accumulating, active_weights, workers
 
 TOKENS, RANK = 197, 8
 FLAGS = ("--no-augment", "--val-ratio", "0", "--head-lr", str(LEARNING_RATE))
-WORKERS = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}
 
 
 def prepare(method: str, folder: Path, workload: Workload) -> float:
@@ -59,7 +58,8 @@ WORKLOADS = {
         prepare=partial(prepare, "lora"),
         stock=partial(stock, "lora"),
         flags=(*FLAGS, "--method", f"lora:{RANK}"),
-        tuned=accumulating(16, 8) | WORKERS,
+        tuned_on_cpu=accumulating(16, 8) | workers(1),
+        tuned_on_accelerator=workers(4),
         techniques={"class token only": Variant(disabled=("tunebook.recipes.vision_petl.trainer.skip_unread_tokens",))},
     ),
     "vit-linear": Workload(
@@ -70,7 +70,8 @@ WORKLOADS = {
         prepare=partial(prepare, "linear"),
         stock=partial(stock, "linear"),
         flags=(*FLAGS, "--method", "linear"),
-        tuned=accumulating(16, 8) | WORKERS,
+        tuned_on_cpu=accumulating(16, 8) | workers(1),
+        tuned_on_accelerator=workers(4),
         techniques={"cached backbone": Variant(flags=("--cache-gib", "0"))},
     ),
 }

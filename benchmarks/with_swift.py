@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import torch
 from swift.pipelines import sft_main
 
 from stopwatch import time_job
@@ -11,6 +12,7 @@ from stopwatch import time_job
 
 def main() -> None:
     job = json.loads(sys.argv[1])
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as for the tuned `Trainer`
     settings = {
         "model": Path(job["inputs"], "model"),
         "dataset": Path(job["inputs"], "data.jsonl"),

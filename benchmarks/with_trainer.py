@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import torch
 from transformers import Trainer, TrainingArguments
 
 from catalogue import WORKLOADS
@@ -13,6 +14,8 @@ from stopwatch import time_job
 def main() -> None:
     job = json.loads(sys.argv[1])
     workload, variant = WORKLOADS[job["workload"]], job["variant"]
+    if not variant["cudnn_attention"]:
+        torch.backends.cuda.enable_cudnn_sdp(False)
     settings = {
         "output_dir": job["output"],
         "use_cpu": job["device"] == "cpu",

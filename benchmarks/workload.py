@@ -21,6 +21,7 @@ class Variant:
     disabled: tuple[str, ...] = ()  # functions of tunebook that then do nothing
     trainer_arguments: Mapping[str, Any] = field(default_factory=dict)
     trainer_config: Mapping[str, Any] = field(default_factory=dict)
+    cudnn_attention: bool = True  # for `Trainer`; torch's default, though it is slow where lengths vary
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,16 @@ class Workload:
     # The same job in plain transformers, given that folder and overrides for the model's config.
     stock: Callable[[Path, Mapping[str, Any]], TrainerParts]
     flags: tuple[str, ...]
-    tuned: Mapping[str, Any]  # the fastest `TrainingArguments` found
+    # The fastest `TrainingArguments` found.
+    tuned_on_cpu: Mapping[str, Any]
+    tuned_on_accelerator: Mapping[str, Any]
     techniques: Mapping[str, Variant]  # each turns one off
     # Where the timed runs cannot have equal losses, a step with these changes must.
     exact: Variant | None = None
+
+
+def workers(count: int) -> dict[str, Any]:
+    return {"dataloader_num_workers": count, "dataloader_persistent_workers": True}
 
 
 def accumulating(batch_size: int, micro_batch_size: int) -> dict[str, int]:

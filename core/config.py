@@ -76,8 +76,8 @@ class RunConfig:
     """Shuffle the samples each epoch."""
     balance: bool = True
     """Deal a step's samples to ranks by cost instead of in order."""
-    num_workers: int = 2
-    """Processes per rank that prepare samples ahead of the step."""
+    num_workers: int | None = None
+    """Processes per rank that prepare samples ahead of the step (default: one per spare core, from 1 to 4)."""
     seed: int = 42
     """Seeds the order of the data, augmentation, dropout and new weights."""
 
@@ -159,15 +159,15 @@ class RunConfig:
             raise InputError(f"{flag(name)} is needed here")
         return value
 
-    def micro_batch_for(self, world_size: int) -> int:
+    def micro_batch_for(self, world_size: int, cap: int | None = None) -> int:
         """The micro-batch size on `world_size` ranks. A global batch that does not divide is an error."""
         if self.global_batch_size % (world_size * (self.micro_batch_size or 1)):
             raise InputError(
                 f"--global-batch-size {self.global_batch_size} does not divide by "
                 f"--micro-batch-size {self.micro_batch_size or 1} x {world_size} rank(s)"
             )
-        share = self.global_batch_size // world_size
-        return self.micro_batch_size or max(n for n in range(1, self.MICRO_BATCH_CAP + 1) if share % n == 0)
+        share, cap = self.global_batch_size // world_size, cap or self.MICRO_BATCH_CAP
+        return self.micro_batch_size or max(n for n in range(1, cap + 1) if share % n == 0)
 
 
 @dataclass(frozen=True)

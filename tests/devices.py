@@ -43,7 +43,8 @@ def assert_accelerator_follows_cpu(recipe, flags, kind, folder):
     assert len(predictions(folder / "fp32")) == len(predictions(folder / "cpu"))
     assert min(steps(folder / "fp32", "peak_memory_gib")) > 0 and any((folder / "fp32/profile").iterdir())
 
-    recipe(flags, device, "--dtype", "bf16", "--save", folder / "bf16")
+    recipe(flags, device, "--dtype", "bf16", "--num-workers", 1, "--save", folder / "bf16")
+    assert kind != "cuda" or not torch.backends.cuda.cudnn_sdp_enabled()
     assert steps(folder / "bf16") == pytest.approx(steps(folder / "cpu"), abs=0.1)
     recipe(flags, device, "--dtype", "fp16", "--save", folder / "fp16")  # its first steps may be skipped
     assert steps(folder / "fp16")[0] == pytest.approx(steps(folder / "cpu")[0], abs=0.02)

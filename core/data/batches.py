@@ -13,10 +13,14 @@ from torch.utils.data import DataLoader
 
 from tunebook.core.config import RunConfig
 from tunebook.core.console import log, track
+from tunebook.core.data import parcel
 from tunebook.core.data.dealing import Order, deal
 from tunebook.core.data.records import stop_for_bad_rows
 from tunebook.core.errors import BadRow, InputError
 from tunebook.core.hardware import ranks
+from tunebook.core.hardware.device import resolve_device
+
+MOST_DEFAULT_WORKERS = 4  # Each holds two steps in shared memory.
 
 
 class AllSkipped(InputError):
@@ -94,6 +98,7 @@ class Batches(Generic[S]):
         self.dataset = dataset
         self._config, self._padded = config, padded
         self._rank, self._world_size = ranks.rank(), ranks.world_size()
+        self._device = resolve_device(config.device)
         self._notes: Counter[str] = Counter()
         self._skipped: set[str] = set()
         if evaluation:
@@ -108,21 +113,22 @@ class Batches(Generic[S]):
     def after(self, steps_done: int) -> Iterator[Batch[S]]:
         """Every rank must iterate in step."""
         steps = range(steps_done + 1, self.total_steps + 1)
-        workers = self._config.num_workers if len(steps) > 1 else 0
+        workers = _worker_count(self._config) if len(steps) > 1 else 0
         loader: Any = DataLoader(
             self,  # type: ignore[arg-type]
             batch_size=None,
             sampler=steps,
-            collate_fn=lambda loaded: loaded,
+            collate_fn=parcel.wrap if workers else lambda loaded: loaded,
             num_workers=workers,
+            pin_memory=workers > 0 and self._device.type in ("npu", "cuda"),
             # Forked workers inherit the open files and the processor.
             multiprocessing_context="fork" if workers else None,
             worker_init_fn=_leave_sigterm_to_parent,
         )
         loaded_any = False
         try:
-            for step, (micro_batches, summary) in zip(steps, loader, strict=False):
-                batch = self._agree(step, micro_batches, summary)
+            for step, loaded in zip(steps, loader, strict=False):
+                batch = self._agree(step, *(parcel.unwrap(*loaded) if workers else loaded))
                 loaded_any |= batch.samples > 0
                 if not loaded_any and step - steps_done >= min(self.order.steps_per_epoch, self.total_steps):
                     raise AllSkipped("every sample was skipped; the warnings above say why")
@@ -188,6 +194,14 @@ class Batches(Generic[S]):
             log.warning("%d time(s), a sample %s", count, note)
         if self._skipped:
             log.warning("%d row(s) failed to load and were skipped", len(self._skipped))
+
+
+def _worker_count(config: RunConfig) -> int:
+    if config.num_workers is not None:
+        return config.num_workers
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    spare = cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1
+    return max(1, min(spare, MOST_DEFAULT_WORKERS))
 
 
 def _leave_sigterm_to_parent(_worker: int) -> None:

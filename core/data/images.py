@@ -9,6 +9,7 @@ import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,17 @@ def find_media(value: Any, folder: Path, kind: str = "image") -> Media:
 
 
 def media_digest(media: Media) -> str:
-    return hashlib.sha256(media.read_bytes() if isinstance(media, Path) else media).hexdigest()
+    if isinstance(media, Path):
+        status = media.stat()
+        return _file_digest(media, status.st_ino, status.st_size, status.st_ctime_ns)
+    return hashlib.sha256(media).hexdigest()
+
+
+@lru_cache(maxsize=2**16)
+def _file_digest(path: Path, *_state: int) -> str:
+    """Remembered, since a feature cache asks in every epoch, and videos are large."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_stray(path: Path) -> bool:

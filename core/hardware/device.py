@@ -49,16 +49,19 @@ def default_device_map(device: torch.device, *, sharded: bool = False) -> str | 
 
 
 def activate_device(device: torch.device) -> None:
-    """Makes `device` the current one of its kind."""
+    """Makes `device` the current one of its kind, and sets its backend up."""
     if device.type in ("npu", "cuda"):
         getattr(torch, device.type).set_device(device)
+    if device.type == "cuda":
+        # It plans anew for each length that it meets, which takes hundreds of times as long as the attention itself.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if device.type == "npu":
         ascend.configure()
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy from the host that does not wait for the device's earlier work."""
-    if device.type in ("npu", "cuda"):
+    if tensor.is_cpu and device.type in ("npu", "cuda"):
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 

@@ -13,7 +13,9 @@ from tunebook.core.language.pictures import token_inputs
 from tunebook.core.language.samples import TextSample, position_ids
 from tunebook.core.model.parallel import compute_device
 
-LOGITS_PER_CHUNK = 2**25
+# Each chunk reads and writes the head's whole gradient, which an accelerator can hide only behind a large product.
+LOGITS_PER_CHUNK = 2**27
+LOGITS_PER_CHUNK_ON_CPU = 2**25
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -28,10 +30,14 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         hidden_grad = torch.empty_like(hidden) if train and ctx.needs_input_grad[0] else None
         head_grad = torch.zeros_like(head, dtype=torch.float32) if train and ctx.needs_input_grad[1] else None
         loss = hidden.new_zeros((), dtype=torch.float32)
-        size = max(1, LOGITS_PER_CHUNK // len(head))
+        size = max(1, (LOGITS_PER_CHUNK_ON_CPU if head.is_cpu else LOGITS_PER_CHUNK) // len(head))
+        shape = min(size, len(hidden)), len(head)
+        buffers = head.new_empty(shape), head.new_empty(shape, dtype=torch.float32)
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             target, weight = targets[rows, None], weights[rows, None]
-            log_probabilities = (hidden[rows] @ head.T).log_softmax(dim=1, dtype=torch.float32)
+            logits, log_probabilities = (buffer[: len(target)] for buffer in buffers)
+            torch.mm(hidden[rows], head.T, out=logits)
+            torch.log_softmax(logits, dim=1, dtype=torch.float32, out=log_probabilities)
             loss -= (log_probabilities.gather(1, target) * weight).sum()
             if hidden_grad is None and head_grad is None:
                 continue

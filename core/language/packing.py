@@ -66,5 +66,8 @@ def sdpa_by_segment(
     module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, lengths: list[int], **kwargs: Any
 ) -> torch.Tensor:
     """Takes [1, heads, T, D] and returns [1, T, heads, D]."""
+    if query.is_cuda and query.dtype == torch.float32:
+        # The fused kernel for fp32 cannot share keys between heads, and the plain one keeps T x T matrices.
+        key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
     segments = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
     return torch.cat([sdpa_attention_forward(module, *segment, None, **kwargs)[0] for segment in segments], dim=1)

@@ -43,18 +43,20 @@ class Pictures:
     def _compute(self, base: Any, tower: Tower, samples: list[TextSample]) -> Sequence[torch.Tensor]:
         if not samples:
             return []
-        # Integers stay on the host, where the tower can read its shapes without waiting.
-        media = {
-            name: to_device(value, self._device).to(self._dtype) if value.is_floating_point() else value
-            for name, value in join_media([sample.media for sample in samples]).items()
-        }
-        features = tower(base, media)
+        features = tower(base, join_media([self._on_device(sample.media) for sample in samples]))
         counts = [int((sample.input_ids == base.config.image_token_id).sum()) for sample in samples]
         if sum(counts) != len(features):
             raise InputError(
                 f"the processor does not fit the model: it wrote {sum(counts)} image tokens for {len(features)}"
             )
         return features.split(counts)
+
+    def _on_device(self, media: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Integers stay on the host, where the tower can read its shapes without waiting."""
+        return {
+            name: to_device(value, self._device).to(self._dtype) if value.is_floating_point() else value
+            for name, value in media.items()
+        }
 
 
 def token_inputs(

@@ -25,6 +25,7 @@ from tunebook.core.weights.source import Source
 
 from .config import Config
 from .freeze import LORA_MODULES, LORA_PARAMETERS, freeze
+from .sam import fold_position_bias
 from .source import load_config
 
 EMBEDDING_STD = 0.02
@@ -67,6 +68,7 @@ def load_model(config: Config, source: Source, processor: Any, *, training: bool
         model.requires_grad_(False)
     set_storage_dtypes(model, dtype)
 
+    fold_position_bias(model)
     enable_packing(language_backbone(model))
     enable_chunked_loss(model)
     fuse(model, FUSABLE, config, device)

@@ -33,4 +33,4 @@ def _run_tower(base: Any, media: dict[str, torch.Tensor]) -> torch.Tensor:
 
 def _lengths_to_device(_embeddings: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
     patches, lengths, *rest = inputs
-    return patches, lengths if lengths.device == patches.device else to_device(lengths, patches.device), *rest
+    return patches, to_device(lengths, patches.device), *rest

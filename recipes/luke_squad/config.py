@@ -19,7 +19,7 @@ class Config(RunConfig):
         *("entities", "max_entities", "squad_version", "no_answer_threshold"),
     )
     SCORES: ClassVar = {"f1": "max", "exact_match": "max"}
-    MICRO_BATCH_CAP = 8
+    MICRO_BATCH_CAP = 16
 
     lr: float = 3e-5
     """The peak learning rate."""
@@ -27,6 +27,8 @@ class Config(RunConfig):
     """How the learning rate falls after the warm-up."""
     global_batch_size: int = 16
     """Windows per optimizer step, over all ranks."""
+    num_workers: int | None = 0
+    """Processes per rank that prepare samples ahead of the step. Windows are ready before it, so they need none."""
     weight_decay: float = 0.01
     """AdamW's decay. Norms and biases get none."""
     adam_beta2: float = 0.999

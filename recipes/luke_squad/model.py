@@ -80,13 +80,14 @@ def _load_base(model: nn.Module, source: Source) -> set[str]:
 
 def _draw_new_weights(model: LukeForQuestionAnswering, names: set[str], seed: int) -> None:
     """As the model's class would. Drawing all its weights first would take seconds and twice the memory."""
-    for name in names:
-        owner_name, _, attribute = name.rpartition(".")
+    for owner_name in {name.rpartition(".")[0] for name in names}:
         owner = model.get_submodule(owner_name)
         drawn = deepcopy(owner).to_empty(device="cpu")
         with seeded(seed, owner_name):
             model._init_weights(drawn)
-        setattr(owner, attribute, getattr(drawn, attribute))
+        for attribute, value in drawn.state_dict(keep_vars=True).items():
+            if f"{owner_name}.{attribute}" in names:
+                setattr(owner, attribute, value)
 
 
 def span_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -26,7 +26,7 @@ class Packed:
     entity_ids: torch.Tensor  # [E]
     entity_position_ids: torch.Tensor  # [E, longest mention], padded with -1
     word_at: torch.Tensor  # [B, longest window], padded with -1
-    # Attention works on grids [windows, L] of like length. A line has a window's words, its entities, and padding.
+    # Attention works on grids [windows, L]. A line has a window's words, its entities, and padding.
     is_filled: list[torch.Tensor]  # for each grid
     row_at: torch.Tensor  # for each place in the flattened grids
     place_of: torch.Tensor  # [W + E]
@@ -43,7 +43,10 @@ def pack(
     counts = [*map(len, words), *(map(len, entities) if entities else [0] * len(words))]
     rows = torch.arange(sum(counts)).split(counts)
     word_rows, entity_rows = rows[: len(words)], rows[len(words) :]
-    grids = _grids([torch.cat(pair) for pair in zip(word_rows, entity_rows, strict=True)])
+    lines = [torch.cat(pair) for pair in zip(word_rows, entity_rows, strict=True)]
+    # An accelerator loses more to extra calls than to padding in its fused attention.
+    groups = _by_length(lines) if device.type == "cpu" else [lines]
+    grids = [pad_sequence(group, batch_first=True, padding_value=-1) for group in groups]
     row_at = torch.cat([grid.flatten() for grid in grids])
     place_of = row_at.argsort()[-sum(counts) :]
 
@@ -66,14 +69,13 @@ def pack(
     return Packed(is_filled=is_filled, **{name: to_device(tensor, device) for name, tensor in tensors.items()})
 
 
-def _grids(lines: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Few enough to keep an accelerator busy, and even enough to waste little. The padding is -1."""
+def _by_length(lines: list[torch.Tensor]) -> list[list[torch.Tensor]]:
     groups: list[list[torch.Tensor]] = []
     for line in sorted(lines, key=len, reverse=True):
         if not groups or len(line) < SHORTEST_SHARE * len(groups[-1][0]):
             groups.append([])
         groups[-1].append(line)
-    return [pad_sequence(group, batch_first=True, padding_value=-1) for group in groups]
+    return groups
 
 
 class SpanLogits(nn.Module):

@@ -71,7 +71,12 @@ def load_backbone(folder: Path, classes: list[str], attention: str) -> tuple[Pre
     transformers.logging.set_verbosity_error()  # It would report the new head as a problem.
     try:
         model, report = AutoModelForImageClassification.from_pretrained(
-            folder, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
+            folder,
+            config=config,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            use_kernels=False,  # On a GPU it would fetch code from the hub at step 1, and fail without a network.
         )
     except (OSError, SafetensorError) as error:
         raise InputError(f"{folder}: its weights cannot be read ({error})") from None

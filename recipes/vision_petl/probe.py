@@ -28,7 +28,8 @@ def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Pictures |
         return
 
     def compute(micro_batch: MicroBatch[PictureSample]) -> list[Entry]:
-        return [{"features": row} for row in backbone_features(loaded, [item.inputs for item in micro_batch.samples])]
+        pictures = [to_device(sample.inputs, model.device) for sample in micro_batch.samples]
+        return [{"features": row} for row in backbone_features(loaded, pictures)]
 
     def fill(dataset: Pictures) -> FeatureCache:
         key = (source.fingerprint(), dataset.preprocess.processor.to_dict(), loaded.dtype, model.device.type)
@@ -50,11 +51,11 @@ def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Pictures |
 
 @torch.no_grad()
 def backbone_features(loaded: Loaded, pictures: list[torch.Tensor]) -> list[torch.Tensor]:
-    """What the head reads, for each picture."""
+    """What the head reads, for each picture on the device."""
     seen: list[torch.Tensor] = []
     if pictures:
-        with loaded.model.classifier.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].float().cpu())):
-            loaded.model(torch.stack(pictures).to(loaded.model.device))
+        with loaded.model.classifier.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].float())):
+            loaded.model(torch.stack(pictures))
     return seen
 
 
@@ -62,10 +63,11 @@ def collate(
     loaded: Loaded, dataset: Pictures, micro_batch: MicroBatch[PictureSample]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Inputs and labels on the device. A rank without samples gets one blank picture that has no label."""
-    inputs = [sample.inputs for sample in micro_batch.samples] or [dataset.preprocess.blank]
+    device = loaded.model.device
+    on_host = [sample.inputs for sample in micro_batch.samples] or [dataset.preprocess.blank]
+    inputs = [to_device(item, device) for item in on_host]
     labels = [sample.label for sample in micro_batch.samples] or [NO_LABEL]
     if dataset.cache:
         computed = iter(backbone_features(loaded, [item for item in inputs if item.ndim > 1]))
         inputs = [next(computed) if item.ndim > 1 else item for item in inputs]
-    device = loaded.model.device
-    return to_device(torch.stack(inputs), device), to_device(torch.tensor(labels), device)
+    return torch.stack(inputs), to_device(torch.tensor(labels), device)

@@ -2,6 +2,7 @@ import io
 import json
 import math
 import sys
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -178,3 +179,27 @@ def test_resuming_far_into_a_run_reads_only_what_it_needs(tmp_path, monkeypatch)
     )
     config = RunConfig(train_iters=200_000, global_batch_size=5, num_workers=0)
     assert next(Batches(dataset(), config).after(100_000)).step == 100_001 and loaded == [50_000] * 5
+
+
+@dataclass(kw_only=True)
+class Assorted(Sample):
+    tensors: list
+
+
+class AssortedRows:
+    def __len__(self):
+        return 4
+
+    def load(self, index, epoch):
+        grid = torch.arange(15.0).view(3, 5) + index
+        tensors = [grid[0] > 2, grid.T, grid.bfloat16(), grid[:0], grid[1, 1].long()]
+        return Assorted(index=index, tokens=1, tensors=tensors)
+
+
+def test_a_worker_delivers_a_step_unchanged_and_in_one_block():
+    batches = [*Batches(AssortedRows(), RunConfig(global_batch_size=2, num_workers=1, device="cpu")).after(0)]
+    assert [batch.samples for batch in batches] == [2, 2]
+    for samples in (batch.micro_batches[0].samples for batch in batches):
+        for sample in samples:
+            torch.testing.assert_close(sample.tensors, AssortedRows().load(sample.index, 0).tensors, rtol=0, atol=0)
+        assert len({tensor.untyped_storage().data_ptr() for sample in samples for tensor in sample.tensors}) == 1

@@ -44,7 +44,7 @@ def runs(glm, job, chats, tmp_path_factory):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("loss_type", ["token", "sample"])
 def test_packed_logits_loss_and_gradients_equal_the_stock_models(base, chats, attention, loss_type, monkeypatch):
-    monkeypatch.setattr("tunebook.core.language.loss.LOGITS_PER_CHUNK", 7000)
+    monkeypatch.setattr("tunebook.core.language.loss.LOGITS_PER_CHUNK_ON_CPU", 7000)
     reference, processor = stock.load(base)
     rows = read_lines(chats)[:4]
     results = stock.losses(reference, processor, rows, chats.parent)

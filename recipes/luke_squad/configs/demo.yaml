@@ -5,4 +5,3 @@ global_batch_size: 32
 eval_batch_size: 64
 lr: 2e-3
 dropout: 0
-num_workers: 0

@@ -1,0 +1,28 @@
+import copy
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.models.deepseek_ocr2.modeling_deepseek_ocr2 import DeepseekOcr2SamVisionSdpaAttention
+
+from tests.helpers import assert_same_gradients
+from tunebook.recipes.deepseek_ocr2.sam import fold_position_bias
+from tunebook.recipes.deepseek_ocr2.tiny import tiny_config, tiny_processor
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(14, 14), (9, 9), (5, 17)])
+def test_the_folded_bias_gives_the_stock_output_and_gradients_in_a_fused_kernel(rows, columns):
+    torch.manual_seed(0)
+    sizes = tiny_config(tiny_processor()).vision_config.sam_config
+    stock = DeepseekOcr2SamVisionSdpaAttention(sizes, window_size=14)
+    for table in (stock.rel_pos_h, stock.rel_pos_w):
+        torch.nn.init.normal_(table)
+    fold_position_bias(folded := copy.deepcopy(stock))
+    patches, direction = torch.randn(2, 2, rows, columns, sizes.hidden_size)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # which refuses a bias that needs a gradient
+        found = folded(patches)[0]
+    expected = stock(patches)[0]
+    torch.testing.assert_close(found, expected)
+    for output in (found, expected):
+        output.backward(direction / rows)
+    assert_same_gradients(folded, stock)
