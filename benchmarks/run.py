@@ -130,7 +130,8 @@ def measure(key: str, folder: Path, options: argparse.Namespace) -> dict[str, An
         print(
             f"  {name:<36} {row['samples_per_s']:7.2f} samples/s, spread {row['spread']:3.0%}, "
             f"{row['step_seconds']:.3f} s a step, {row['matmul_share']:3.0%} of peak, "
-            f"{row['peak_memory_gib']:5.2f} GiB; tunebook: {speedups[name]:.2f}x the speed, {memory[name]:.2f}x the memory",
+            f"{row['peak_memory_gib']:5.2f} GiB; "
+            f"tunebook: {speedups[name]:.2f}x the speed, {memory[name]:.2f}x the memory",
             flush=True,
         )
     return {
