@@ -22,7 +22,6 @@ from workload import TrainerParts, Variant, Workload, accumulating, active_weigh
 
 LEARNED_TOKENS = 16_000  # makes a question with its passage about as long as RoBERTa's tokenizer does
 NAME = re.compile(r"(?<=[a-z] )[A-Z][a-z]{3,}(?: [A-Z][a-z]+)*")
-BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
 PADDING = {"input_ids": 1, "entity_position_ids": -1}
 
 
@@ -86,8 +85,8 @@ WORKLOADS = {
         prepare=prepare,
         stock=stock,
         flags=(),
-        tuned_on_cpu=accumulating(16, 4) | BY_LENGTH,
-        tuned_on_accelerator=BY_LENGTH,
+        tuned_on_cpu=accumulating(16, 1),
+        tuned_on_accelerator={"train_sampling_strategy": "group_by_length"},
         techniques={"packing": Variant(flags=("--micro-batch-size", "1"))},
         # The stock loss lets padding in, and no two implementations draw the same dropout.
         exact=Variant(

@@ -50,7 +50,9 @@ def decoder_activation_bytes(model: Any, tokens: int, dtype: torch.dtype, *, rec
                 expert_updates.append(sum(weight.numel() for weight in experts.parameters()) * dtype.itemsize)
         blocks.append(size)
 
-    logits = min(tokens * head.out_features, LOGITS_PER_CHUNK) * (dtype.itemsize + FP32_BYTES)
+    # Logits and log-probabilities; in half precision, each is also converted to the other's dtype.
+    logit_bytes = (dtype.itemsize + FP32_BYTES) * (1 if dtype == torch.float32 else 2)
+    logits = min(tokens * head.out_features, LOGITS_PER_CHUNK) * logit_bytes
     final_norm = tokens * 3 * width * FP32_BYTES
     largest_block, largest_update = tokens * max(blocks), max(expert_updates, default=0)
     # The peak is in the loss, or in a block's backward pass, with its gradients.

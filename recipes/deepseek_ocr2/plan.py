@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tunebook.core.language.activations import FP32_BYTES, block_bytes, stack_bytes, trains
+from tunebook.core.language.activations import block_bytes, stack_bytes, trains
 from tunebook.core.language.plan import planned_dtype, report_plan
 from tunebook.core.weights.source import resolve_source
 
@@ -13,6 +13,7 @@ from .data import PIXELS_PER_PATCH, view_tokens
 from .freeze import freeze
 from .model import build_model, units
 from .published import IMAGE_TOKEN_ID, TILE_SHARE
+from .sam import folded_width
 from .source import load_config
 from .tiny import write_tiny
 
@@ -32,14 +33,14 @@ def tower_bytes(tower: Any, config: Config, dtype: torch.dtype) -> int:
     sam, encoder = tower.sam_encoder.config, tower.vision_encoder.config
     sam_trains = trains(tower.sam_encoder)
     encoder_block = block_bytes(encoder.hidden_size, 4 * encoder.hidden_size, encoder.intermediate_size, dtype)
-    total = largest_bias = 0
+    total = 0
     for side, count in ((sam.image_size, 1), (int(sam.image_size * TILE_SHARE), MOST_TILES)):
-        patches = (side // sam.patch_size) ** 2
-        # SAM adds a position bias to each attention matrix, so it does keep them. Its MLP has no gate.
-        keys = [patches if n in sam.global_attn_indexes else sam.window_size**2 for n in range(sam.num_hidden_layers)]
-        plain = block_bytes(sam.hidden_size, 5 * sam.hidden_size, sam.mlp_dim // 2, dtype)
-        blocks = [plain + sam.num_attention_heads * seen * FP32_BYTES for seen in keys]
-        view = patches * stack_bytes(blocks, sam.hidden_size, dtype, recompute=config.recompute, has_graph=sam_trains)
+        grid = side // sam.patch_size
+        blocks = [
+            sam_block_bytes(sam, grid if layer in sam.global_attn_indexes else sam.window_size, dtype)
+            for layer in range(sam.num_hidden_layers)
+        ]
+        view = grid**2 * stack_bytes(blocks, sam.hidden_size, dtype, recompute=config.recompute, has_graph=sam_trains)
 
         tokens = (side // PIXELS_PER_PATCH) ** 2 + view_tokens(side)
         blocks = [encoder_block] * encoder.num_hidden_layers
@@ -47,5 +48,11 @@ def tower_bytes(tower: Any, config: Config, dtype: torch.dtype) -> int:
             blocks, encoder.hidden_size, dtype, recompute=config.recompute, has_graph=trains(tower)
         )
         total += count * (view + 3 * side**2 * dtype.itemsize)
-        largest_bias = max(largest_bias, count * sam.num_attention_heads * patches * max(keys) * dtype.itemsize)
-    return (config.micro_batch_size or 1) * (total + largest_bias)
+    return (config.micro_batch_size or 1) * total
+
+
+def sam_block_bytes(sam: Any, side: int, dtype: torch.dtype) -> int:
+    """Per patch of a block that attends within squares of this side."""
+    folded = sam.num_attention_heads * folded_width(sam.hidden_size // sam.num_attention_heads, side, side)
+    # The plain queries are kept twice and the output once. The MLP has no gate.
+    return block_bytes(sam.hidden_size, 4 * folded + 3 * sam.hidden_size, sam.mlp_dim // 2, dtype)

@@ -4,12 +4,19 @@ The bias of a query and a key is one term for the key's row plus one for its col
 all rows and columns, the key says which are its own, and their product adds the right two.
 """
 
+import math
+
 import torch
 from torch import nn
 from torch.nn import functional
 from transformers.models.deepseek_ocr2.modeling_deepseek_ocr2 import DeepseekOcr2SamVisionSdpaAttention
 
-WIDTH_MULTIPLE = 16  # Fused kernels want that, and one width for queries, keys and values.
+WIDTH_MULTIPLE = 16
+
+
+def folded_width(head_width: int, rows: int, columns: int) -> int:
+    """Of queries, keys and values alike: fused kernels want one width, and a round one."""
+    return math.ceil((head_width + rows + columns) / WIDTH_MULTIPLE) * WIDTH_MULTIPLE
 
 
 def fold_position_bias(model: nn.Module) -> None:
@@ -27,8 +34,7 @@ class _FoldedAttention(DeepseekOcr2SamVisionSdpaAttention):
         by_column = torch.einsum("brchd,ckd->brchk", query, _by_distance(self.rel_pos_w, columns))
         in_row = torch.eye(rows, dtype=key.dtype, device=key.device)[:, None, None].expand_as(by_row)
         in_column = torch.eye(columns, dtype=key.dtype, device=key.device)[:, None].expand_as(by_column)
-        width = key.shape[4] + rows + columns
-        width += -width % WIDTH_MULTIPLE
+        width = folded_width(key.shape[4], rows, columns)
 
         def side_by_side(*parts: torch.Tensor) -> torch.Tensor:
             """[B, heads, rows x columns, width]"""
