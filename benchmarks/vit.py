@@ -17,6 +17,7 @@ from workload import LEARNING_RATE, TrainerParts, Variant, Workload, accumulatin
 
 TOKENS, RANK = 197, 8
 FLAGS = ("--no-augment", "--val-ratio", "0", "--head-lr", str(LEARNING_RATE))
+WHOLE_BATCH = Variant(flags=("--micro-batch-size", "16"))
 
 
 def prepare(method: str, folder: Path, workload: Workload) -> float:
@@ -60,7 +61,10 @@ WORKLOADS = {
         flags=(*FLAGS, "--method", f"lora:{RANK}"),
         tuned_on_cpu=accumulating(16, 8) | workers(1),
         tuned_on_accelerator=workers(4),
-        techniques={"class token only": Variant(disabled=("tunebook.recipes.vision_petl.trainer.skip_unread_tokens",))},
+        techniques={
+            "class token only": Variant(disabled=("tunebook.recipes.vision_petl.trainer.skip_unread_tokens",)),
+            "small micro-batches on a CPU": WHOLE_BATCH,
+        },
     ),
     "vit-linear": Workload(
         recipe="vision_petl",
@@ -72,6 +76,9 @@ WORKLOADS = {
         flags=(*FLAGS, "--method", "linear"),
         tuned_on_cpu=accumulating(16, 8) | workers(1),
         tuned_on_accelerator=workers(4),
-        techniques={"cached backbone": Variant(flags=("--cache-gib", "0"))},
+        techniques={
+            "cached backbone": Variant(flags=("--cache-gib", "0")),
+            "small micro-batches on a CPU": WHOLE_BATCH,
+        },
     ),
 }

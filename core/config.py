@@ -31,6 +31,7 @@ class RunConfig:
     SCORES: ClassVar[dict[str, Literal["min", "max"]]] = {}
     # The most samples in a micro-batch when its size is left open.
     MICRO_BATCH_CAP: ClassVar[int] = 64
+    MICRO_BATCH_CAP_ON_CPU: ClassVar[int] = 64
 
     config: Path | None = None
     """A YAML file of these settings. Flags win over it."""
@@ -159,14 +160,15 @@ class RunConfig:
             raise InputError(f"{flag(name)} is needed here")
         return value
 
-    def micro_batch_for(self, world_size: int, cap: int | None = None) -> int:
+    def micro_batch_for(self, world_size: int, *, on_cpu: bool = False) -> int:
         """The micro-batch size on `world_size` ranks. A global batch that does not divide is an error."""
         if self.global_batch_size % (world_size * (self.micro_batch_size or 1)):
             raise InputError(
                 f"--global-batch-size {self.global_batch_size} does not divide by "
                 f"--micro-batch-size {self.micro_batch_size or 1} x {world_size} rank(s)"
             )
-        share, cap = self.global_batch_size // world_size, cap or self.MICRO_BATCH_CAP
+        share = self.global_batch_size // world_size
+        cap = self.MICRO_BATCH_CAP_ON_CPU if on_cpu else self.MICRO_BATCH_CAP
         return self.micro_batch_size or max(n for n in range(1, cap + 1) if share % n == 0)
 
 

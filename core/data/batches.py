@@ -106,7 +106,7 @@ class Batches(Generic[S]):
             self.order = Order(len(dataset), config.eval_batch_size * self._world_size, seed=None)
             self.total_steps = self.order.steps_per_epoch
         else:
-            self._micro_batch_size = config.micro_batch_for(self._world_size)
+            self._micro_batch_size = micro_batch_size(config)
             self.order = Order(len(dataset), config.global_batch_size, config.seed if config.shuffle else None)
             self.total_steps = config.train_iters or (config.epochs or 1) * self.order.steps_per_epoch
 
@@ -194,6 +194,11 @@ class Batches(Generic[S]):
             log.warning("%d time(s), a sample %s", count, note)
         if self._skipped:
             log.warning("%d row(s) failed to load and were skipped", len(self._skipped))
+
+
+def micro_batch_size(config: RunConfig) -> int:
+    """In training, for this job's ranks and device."""
+    return config.micro_batch_for(ranks.world_size(), on_cpu=resolve_device(config.device).type == "cpu")
 
 
 def _worker_count(config: RunConfig) -> int:

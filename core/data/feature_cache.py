@@ -15,7 +15,7 @@ from safetensors.torch import load, save
 
 from tunebook.core.config import RunConfig
 from tunebook.core.console import log, track
-from tunebook.core.data.batches import AllSkipped, MicroBatch, S, evaluation_batches
+from tunebook.core.data.batches import AllSkipped, MicroBatch, S, evaluation_batches, micro_batch_size
 from tunebook.core.files import cache_folder, digest
 from tunebook.core.hardware import ranks
 
@@ -69,6 +69,8 @@ class FeatureCache:
         log.info("caching the features of %d file(s) in %s", len(absent), self._folder)
         space = _Space(self._folder, self._limit_bytes)
         inputs = _Absent([place for _, place in absent], load_input)
+        # As many at a time as in training, so that filling needs no more memory.
+        config = replace(config, eval_batch_size=micro_batch_size(config))
         with suppress(AllSkipped):
             for micro_batch in evaluation_batches(inputs, config, "caching features"):
                 pairs = zip(micro_batch.samples, compute(micro_batch), strict=False)

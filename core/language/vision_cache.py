@@ -1,7 +1,6 @@
 """--cache-vision: a frozen tower sees each picture once, before step 1."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -79,11 +78,9 @@ def cache_vision(
         ]
 
     weights = ranks.on_main(source.fingerprint), config.init_strategy and (config.init_strategy, config.seed)
-    # No more pictures at a time than in training, so that filling needs no more memory.
-    filling = replace(config, eval_batch_size=config.micro_batch_for(ranks.world_size()))
     for dataset in filter(None, datasets):
         cache = FeatureCache((weights, dataset.preprocessing, dtype, device.type), config.cache_gib)
         with evaluating(model, dtype):
             contents_of = partial(_contents, dataset)
-            cache.fill(len(dataset), contents_of, dataset.picture_sample, partial(compute, dataset), filling)
+            cache.fill(len(dataset), contents_of, dataset.picture_sample, partial(compute, dataset), config)
         dataset.cache = cache

@@ -8,7 +8,7 @@ from typing import Any
 
 from tunebook.core.config import RunConfig, flag
 from tunebook.core.console import log
-from tunebook.core.data.batches import Batches
+from tunebook.core.data.batches import Batches, micro_batch_size
 from tunebook.core.errors import InputError
 from tunebook.core.files import json_line
 from tunebook.core.hardware import ranks
@@ -52,7 +52,7 @@ def compare_with_earlier_run(folder: Path, args: Mapping[str, Any]) -> None:
 
 
 def _resolved_settings(config: RunConfig) -> dict[str, Any]:
-    settings = dataclasses.asdict(config) | {"micro_batch_size": config.micro_batch_for(ranks.world_size())}
+    settings = dataclasses.asdict(config) | {"micro_batch_size": micro_batch_size(config)}
     if config.processor_path and Path(config.processor_path).exists():
         settings["processor_path"] = Path(config.processor_path).absolute()
     return {name: str(value.absolute()) if isinstance(value, Path) else value for name, value in settings.items()}

@@ -33,22 +33,24 @@ def tower_bytes(tower: Any, config: Config, dtype: torch.dtype) -> int:
     sam, encoder = tower.sam_encoder.config, tower.vision_encoder.config
     sam_trains = trains(tower.sam_encoder)
     encoder_block = block_bytes(encoder.hidden_size, 4 * encoder.hidden_size, encoder.intermediate_size, dtype)
-    total = 0
+    total, in_sam = 0, []
     for side, count in ((sam.image_size, 1), (int(sam.image_size * TILE_SHARE), MOST_TILES)):
         grid = side // sam.patch_size
         blocks = [
             sam_block_bytes(sam, grid if layer in sam.global_attn_indexes else sam.window_size, dtype)
             for layer in range(sam.num_hidden_layers)
         ]
-        view = grid**2 * stack_bytes(blocks, sam.hidden_size, dtype, recompute=config.recompute, has_graph=sam_trains)
+        patch = stack_bytes(blocks, sam.hidden_size, dtype, recompute=config.recompute, has_graph=sam_trains)
+        in_sam.append(count * grid**2 * patch)
 
         tokens = (side // PIXELS_PER_PATCH) ** 2 + view_tokens(side)
         blocks = [encoder_block] * encoder.num_hidden_layers
-        view += tokens * stack_bytes(
+        view = tokens * stack_bytes(
             blocks, encoder.hidden_size, dtype, recompute=config.recompute, has_graph=trains(tower)
         )
         total += count * (view + 3 * side**2 * dtype.itemsize)
-    return (config.micro_batch_size or 1) * total
+    # Without a graph, SAM is done with one size of view before it starts on the other.
+    return (config.micro_batch_size or 1) * (total + (sum(in_sam) if sam_trains else max(in_sam)))
 
 
 def sam_block_bytes(sam: Any, side: int, dtype: torch.dtype) -> int:

@@ -20,6 +20,7 @@ class Config(RunConfig):
     )
     SCORES: ClassVar = {"f1": "max", "exact_match": "max"}
     MICRO_BATCH_CAP = 16
+    MICRO_BATCH_CAP_ON_CPU = 8  # where attention with dropout keeps its T x T matrices
 
     lr: float = 3e-5
     """The peak learning rate."""

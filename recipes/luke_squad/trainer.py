@@ -6,8 +6,6 @@ from dataclasses import replace
 import torch
 
 from tunebook.core.data.batches import Batches, MicroBatch
-from tunebook.core.hardware import ranks
-from tunebook.core.hardware.device import resolve_device
 from tunebook.core.model.parallel import replicate
 from tunebook.core.training.run import open_run
 from tunebook.core.training.step import TrainStep, build_optimizer
@@ -25,7 +23,6 @@ from .pretrained import describe_pretrained
 from .tiny import write_tiny
 
 ADAM_BETA1 = 0.9
-CPU_MICRO_BATCH_CAP = 8  # There, attention with dropout keeps its T x T matrices.
 
 
 def train(config: Config) -> None:
@@ -41,8 +38,6 @@ def train(config: Config) -> None:
             held_out = open_windows(config.eval_data_path, pretrained, config, training=False)
         if config.squad_version == "auto" and dataset.has_unanswerable:
             config = replace(config, squad_version="2.0")
-        if resolve_device(config.device).type == "cpu":
-            config = replace(config, micro_batch_size=config.micro_batch_for(ranks.world_size(), CPU_MICRO_BATCH_CAP))
         batches = Batches(dataset, config, padded=True)
         run.describe(config, source, batches, evaluates=held_out is not None)
 
