@@ -79,8 +79,7 @@ def texts_of(processor: Any, row: Row) -> tuple[str, str, str]:
     return row["images"][0], prompt, answer + USER
 
 
-def workload(vocabulary: int, samples: int) -> Workload:
-    model = "tunebook.recipes.glm4v_moe.model"
+def workload(vocabulary: int, samples: int, techniques: dict[str, Variant]) -> Workload:
     return Workload(
         recipe="glm4v_moe",
         samples=samples,
@@ -91,13 +90,22 @@ def workload(vocabulary: int, samples: int) -> Workload:
         flags=("--micro-batch-size", "8"),
         tuned_on_cpu=accumulating(8, 1) | workers(1),
         tuned_on_accelerator=workers(4),
-        techniques={
-            "packing": Variant(flags=("--micro-batch-size", "1")),
-            "loss in chunks": Variant(disabled=(f"{model}.enable_chunked_loss",)),
-            "Conv3d as a product": Variant(disabled=(f"{model}.patch_conv3d",)),
-            "loader workers": Variant(flags=("--num-workers", "0")),
-        },
+        techniques=techniques,
     )
 
 
-WORKLOADS = {"glm-small-head": workload(SMALL_VOCABULARY, 64), "glm-real-vocab": workload(REAL_VOCABULARY, 16)}
+MODEL = "tunebook.recipes.glm4v_moe.model"
+WORKLOADS = {
+    "glm-small-head": workload(
+        SMALL_VOCABULARY,
+        64,
+        {
+            "packing": Variant(flags=("--micro-batch-size", "1")),
+            "Conv3d as a product": Variant(disabled=(f"{MODEL}.patch_conv3d",)),
+            "loader workers": Variant(flags=("--num-workers", "0")),
+        },
+    ),
+    "glm-real-vocab": workload(
+        REAL_VOCABULARY, 16, {"loss in chunks": Variant(disabled=(f"{MODEL}.enable_chunked_loss",))}
+    ),
+}

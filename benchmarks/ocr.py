@@ -88,7 +88,6 @@ WORKLOADS = {
         techniques={
             "cached tower": Variant(flags=("--no-cache-vision",)),
             "folded position bias": Variant(disabled=("tunebook.recipes.deepseek_ocr2.model.fold_position_bias",)),
-            "loss in chunks": Variant(disabled=("tunebook.recipes.deepseek_ocr2.model.enable_chunked_loss",)),
         },
     )
 }

@@ -16,7 +16,15 @@ from transformers.models.luke.modeling_luke import LukeSelfAttention
 
 from tunebook.core.hardware.device import to_device
 
-SHORTEST_SHARE = 0.8  # of a grid's longest line
+SHORTEST_SHARE = 0.9  # of a grid's longest window
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Windows that attend in one call. A line has a window's words, padding, its entities, and padding."""
+
+    is_filled: torch.Tensor  # [windows, L]
+    word_columns: int
 
 
 @dataclass(frozen=True)
@@ -26,8 +34,7 @@ class Packed:
     entity_ids: torch.Tensor  # [E]
     entity_position_ids: torch.Tensor  # [E, longest mention], padded with -1
     word_at: torch.Tensor  # [B, longest window], padded with -1
-    # Attention works on grids [windows, L]. A line has a window's words, its entities, and padding.
-    is_filled: list[torch.Tensor]  # for each grid
+    grids: list[Grid]
     row_at: torch.Tensor  # for each place in the flattened grids
     place_of: torch.Tensor  # [W + E]
 
@@ -43,11 +50,14 @@ def pack(
     counts = [*map(len, words), *(map(len, entities) if entities else [0] * len(words))]
     rows = torch.arange(sum(counts)).split(counts)
     word_rows, entity_rows = rows[: len(words)], rows[len(words) :]
-    lines = [torch.cat(pair) for pair in zip(word_rows, entity_rows, strict=True)]
     # An accelerator loses more to extra calls than to padding in its fused attention.
-    groups = _by_length(lines) if device.type == "cpu" else [lines]
-    grids = [pad_sequence(group, batch_first=True, padding_value=-1) for group in groups]
-    row_at = torch.cat([grid.flatten() for grid in grids])
+    groups = _of_like_length(counts[: len(words)]) if device.type == "cpu" else [[*range(len(words))]]
+    grids, places = [], []
+    for group in groups:
+        halves = [_padded([kind[window] for window in group]) for kind in (word_rows, entity_rows)]
+        places.append(torch.cat(halves, dim=1))
+        grids.append(Grid(to_device(places[-1] >= 0, device), halves[0].shape[1]))
+    row_at = torch.cat([lines.flatten() for lines in places])
     place_of = row_at.argsort()[-sum(counts) :]
 
     mentions = torch.from_numpy(np.concatenate(entities or [np.zeros((0, 3))])).long()
@@ -61,20 +71,23 @@ def pack(
         "position_ids": first_position + torch.cat([torch.arange(len(ids)) for ids in words]),
         "entity_ids": entity_ids,
         "entity_position_ids": positions.masked_fill(positions >= end[:, None], -1),
-        "word_at": pad_sequence([*word_rows], batch_first=True, padding_value=-1),
+        "word_at": _padded(word_rows),
         "row_at": row_at.clamp(min=0),
         "place_of": place_of,
     }
-    is_filled = [to_device(grid >= 0, device) for grid in grids]
-    return Packed(is_filled=is_filled, **{name: to_device(tensor, device) for name, tensor in tensors.items()})
+    return Packed(grids=grids, **{name: to_device(tensor, device) for name, tensor in tensors.items()})
 
 
-def _by_length(lines: list[torch.Tensor]) -> list[list[torch.Tensor]]:
-    groups: list[list[torch.Tensor]] = []
-    for line in sorted(lines, key=len, reverse=True):
-        if not groups or len(line) < SHORTEST_SHARE * len(groups[-1][0]):
+def _padded(lines: Sequence[torch.Tensor]) -> torch.Tensor:
+    return pad_sequence([*lines], batch_first=True, padding_value=-1)
+
+
+def _of_like_length(lengths: list[int]) -> list[list[int]]:
+    groups: list[list[int]] = []
+    for window in sorted(range(len(lengths)), key=lambda window: -lengths[window]):
+        if not groups or lengths[window] < SHORTEST_SHARE * lengths[groups[-1][0]]:
             groups.append([])
-        groups[-1].append(line)
+        groups[-1].append(window)
     return groups
 
 
@@ -103,34 +116,50 @@ class _PackedAttention(LukeSelfAttention):
         if not isinstance(packed, Packed):
             return super().forward(words, entities, packed, *rest)
 
-        def by_head(rows: torch.Tensor) -> torch.Tensor:
-            return rows[0].unflatten(1, (self.num_attention_heads, -1))
-
         def in_grids(rows: torch.Tensor) -> list[torch.Tensor]:
-            """[rows, heads, D] -> [windows, heads, L, D] for each grid"""
-            parts = rows.index_select(0, packed.row_at).split([grid.numel() for grid in packed.is_filled])
+            """[1, rows, H] -> [windows, heads, L, D] for each grid"""
+            parts = rows[0].index_select(0, packed.row_at).split([grid.is_filled.numel() for grid in packed.grids])
             return [
-                part.unflatten(0, grid.shape).transpose(1, 2)
-                for part, grid in zip(parts, packed.is_filled, strict=True)
+                part.view(*grid.is_filled.shape, self.num_attention_heads, -1).transpose(1, 2)
+                for part, grid in zip(parts, packed.grids, strict=True)
             ]
 
-        count, width = words.shape[1], self.attention_head_size
         hidden = words if entities is None else torch.cat([words, entities], dim=1)
-        key, value = by_head(self.key(hidden)), by_head(self.value(hidden))
         if entities is not None and self.use_entity_aware_attention:
-            # Each row has a query for words and one for entities. Side by side they make one query of twice the
-            # width, and a key picks its half by being zero in the other.
-            for_words = by_head(torch.cat([self.query(words), self.e2w_query(entities)], dim=1))
-            for_entities = by_head(torch.cat([self.w2e_query(words), self.e2e_query(entities)], dim=1))
-            query = torch.cat([for_words, for_entities], dim=2)
-            key = torch.cat([functional.pad(key[:count], (0, width)), functional.pad(key[count:], (width, 0))])
+            # Each row has a query for words and one for entities.
+            queries = [
+                torch.cat([self.query(words), self.e2w_query(entities)], dim=1),
+                torch.cat([self.w2e_query(words), self.e2e_query(entities)], dim=1),
+            ]
+            attend = _attend_in_two_parts if hidden.is_cpu else _attend_at_double_width
         else:
-            query = by_head(self.query(hidden))
+            queries, attend = [self.query(hidden)], _attend
         dropout = self.dropout.p if self.training else 0.0
-        contexts = [
-            functional.scaled_dot_product_attention(q, k, v, is_filled[:, None, None], dropout, scale=width**-0.5)
-            for q, k, v, is_filled in zip(*map(in_grids, (query, key, value)), packed.is_filled, strict=True)
-        ]
+        states = map(in_grids, [*queries, self.key(hidden), self.value(hidden)])
+        contexts = [attend(grid, dropout, *each) for grid, *each in zip(packed.grids, *states, strict=True)]
         places = torch.cat([context.transpose(1, 2).flatten(0, 1) for context in contexts])
-        rows = places.index_select(0, packed.place_of).flatten(1)[None]
+        rows, count = places.index_select(0, packed.place_of).flatten(1)[None], words.shape[1]
         return rows[:, :count], None if entities is None else rows[:, count:]
+
+
+def _attend(grid: Grid, dropout: float, *states: torch.Tensor) -> torch.Tensor:
+    query, key, value = states
+    mask, scale = grid.is_filled[:, None, None], value.shape[3] ** -0.5
+    return functional.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
+
+
+def _attend_at_double_width(grid: Grid, dropout: float, *states: torch.Tensor) -> torch.Tensor:
+    """One fused call: the two queries stand side by side, and a key picks its half by being zero in the other."""
+    for_words, for_entities, key, value = states
+    words, entities = key.tensor_split([grid.word_columns], dim=2)
+    key = torch.cat([functional.pad(words, (0, key.shape[3])), functional.pad(entities, (key.shape[3], 0))], dim=2)
+    return _attend(grid, dropout, torch.cat([for_words, for_entities], dim=3), key, value)
+
+
+def _attend_in_two_parts(grid: Grid, dropout: float, *states: torch.Tensor) -> torch.Tensor:
+    """A CPU has no fused kernel for the above, so there the zeros would only double the work."""
+    for_words, for_entities, key, value = states
+    words, entities = (key * key.shape[3] ** -0.5).tensor_split([grid.word_columns], dim=2)
+    scores = torch.cat([for_words @ words.mT, for_entities @ entities.mT], dim=3)
+    scores += torch.where(grid.is_filled, 0.0, -torch.inf)[:, None, None]
+    return functional.dropout(scores.softmax(dim=3), dropout) @ value

@@ -14,6 +14,7 @@ from tests.helpers import (
 )
 from tests.luke_squad import stock
 from tunebook.core.weights.source import find_source
+from tunebook.recipes.luke_squad import packing
 from tunebook.recipes.luke_squad.config import Config
 from tunebook.recipes.luke_squad.data import open_windows
 from tunebook.recipes.luke_squad.model import load_model, span_loss
@@ -24,8 +25,10 @@ from tunebook.recipes.luke_squad.trainer import undo_bias_correction
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("entities", ["most windows", "no window", "plain attention", "turned off"])
-def test_packed_logits_loss_and_gradients_are_the_stock_models(base, voyages, entities):
+@pytest.mark.parametrize("entities", ["most windows", "as on a GPU", "no window", "plain attention", "turned off"])
+def test_packed_logits_loss_and_gradients_are_the_stock_models(base, voyages, monkeypatch, entities):
+    if entities == "as on a GPU":
+        monkeypatch.setattr(packing, "_attend_in_two_parts", packing._attend_at_double_width)
     config, source = Config(device="cpu", entities=entities != "turned off"), find_source(str(base))
     pretrained = describe_pretrained(config, source)
     dataset = open_windows(voyages, pretrained, config, training=True)
@@ -38,7 +41,7 @@ def test_packed_logits_loss_and_gradients_are_the_stock_models(base, voyages, en
     windows[0].input_ids, windows[0].tokens = np.tile(windows[0].input_ids, 2), 2 * windows[0].tokens
 
     packed, targets = dataset.collate(windows, CPU)
-    assert len(packed.is_filled) > 1 and not packed.is_filled[1].all()
+    assert len(packed.grids) > 1 and not packed.grids[1].is_filled.all()
     logits = SpanLogits(model)(packed)
     (span_loss(logits, targets) / 12).backward()
     expected = 0
