@@ -28,7 +28,7 @@ class FreezeConfig:
 class Config(RunConfig):
     USUAL_CHECKPOINTS = ("facebook/dinov2-small", "google/vit-base-patch16-224-in21k")
     SCORES: ClassVar = {"top1": "max", "top5": "max", "mean_class_top1": "max", "loss": "min"}
-    MICRO_BATCH_CAP_ON_CPU = 4  # more is no faster there, and takes more memory
+    MICRO_BATCH_CAP_ON_CPU = 4  # more is hardly faster there, and takes much more memory
 
     method: tuple[str, ...] = ()
     """linear, full, bitfit, adapter, adaptformer, lora (the default), prefix, prompt, prompt-shallow, ssf, side or
