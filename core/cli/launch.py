@@ -15,7 +15,7 @@ import psutil
 
 from tunebook.core.errors import InputError
 from tunebook.core.hardware.device import device_count, resolve_device
-from tunebook.core.hardware.environment import launched_as_rank
+from tunebook.core.hardware.environment import launched_as_rank, usable_cores
 
 DEFAULT_PORT = 29500
 
@@ -115,7 +115,7 @@ def launch(layout: Launch, recipe_folder: Path, argv: Sequence[str]) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, min(8, cores // layout.processes))))
     # The ranks explain their own failures; torchrun would bury that under its report.
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)

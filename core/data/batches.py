@@ -19,6 +19,7 @@ from tunebook.core.data.records import stop_for_bad_rows
 from tunebook.core.errors import BadRow, InputError
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.device import resolve_device
+from tunebook.core.hardware.environment import usable_cores
 
 MOST_DEFAULT_WORKERS = 4  # Each holds two steps in shared memory.
 
@@ -204,8 +205,7 @@ def micro_batch_size(config: RunConfig) -> int:
 def _worker_count(config: RunConfig) -> int:
     if config.num_workers is not None:
         return config.num_workers
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    spare = cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1
+    spare = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1
     return max(1, min(spare, MOST_DEFAULT_WORKERS))
 
 

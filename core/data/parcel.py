@@ -19,32 +19,39 @@ def _view(block: torch.Tensor, place: Place) -> torch.Tensor:
     return block[start : start + shape.numel() * dtype.itemsize].view(dtype).view(shape)
 
 
+class _Wrapper(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[tuple[Place, torch.Tensor]] = []
+        self.size = 0
+
+    def persistent_id(self, item: object) -> Place | None:
+        if not isinstance(item, torch.Tensor):
+            return None
+        place = self.size, item.dtype, item.shape
+        self.tensors.append((place, item))
+        self.size += item.nbytes + -item.nbytes % ALIGNMENT
+        return place
+
+
+class _Unwrapper(pickle.Unpickler):
+    def __init__(self, rest: bytes, block: torch.Tensor) -> None:
+        super().__init__(io.BytesIO(rest))
+        self._block = block
+
+    def persistent_load(self, place: Place) -> torch.Tensor:
+        return _view(self._block, place)
+
+
 def wrap(value: object) -> tuple[bytes, torch.Tensor]:
-    tensors: list[tuple[Place, torch.Tensor]] = []
-    size = 0
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, item: object) -> Place | None:
-            nonlocal size
-            if not isinstance(item, torch.Tensor):
-                return None
-            place = size, item.dtype, item.shape
-            tensors.append((place, item))
-            size += item.nbytes + -item.nbytes % ALIGNMENT
-            return place
-
-    Pickler(rest := io.BytesIO()).dump(value)
-    block = torch.empty(size, dtype=torch.uint8).share_memory_()
-    for place, tensor in tensors:
+    wrapper = _Wrapper(rest := io.BytesIO())
+    wrapper.dump(value)
+    block = torch.empty(wrapper.size, dtype=torch.uint8).share_memory_()
+    for place, tensor in wrapper.tensors:
         _view(block, place).copy_(tensor)
     return rest.getvalue(), block
 
 
 def unwrap(rest: bytes, block: torch.Tensor) -> Any:
     """The tensors are views of the block, so they are pinned if it is."""
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, place: Place) -> torch.Tensor:
-            return _view(block, place)
-
-    return Unpickler(io.BytesIO(rest)).load()
+    return _Unwrapper(rest, block).load()

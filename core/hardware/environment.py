@@ -6,3 +6,7 @@ import os
 def launched_as_rank() -> bool:
     """Some schedulers set RANK to the number of the node. torchrun always sets LOCAL_RANK too."""
     return "RANK" in os.environ and "LOCAL_RANK" in os.environ
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -2,6 +2,7 @@ import io
 import json
 import math
 import sys
+import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from transformers import get_scheduler
 
 from tunebook.core import console
 from tunebook.core.config import RunConfig
+from tunebook.core.data import parcel
 from tunebook.core.data.batches import Batch, Batches, MicroBatch, Sample
 from tunebook.core.data.dealing import Order, deal
 from tunebook.core.errors import InputError, RunError
@@ -203,3 +205,11 @@ def test_a_worker_delivers_a_step_unchanged_and_in_one_block():
         for sample in samples:
             torch.testing.assert_close(sample.tensors, AssortedRows().load(sample.index, 0).tensors, rtol=0, atol=0)
         assert len({tensor.untyped_storage().data_ptr() for sample in samples for tensor in sample.tensors}) == 1
+
+
+def test_a_delivered_block_is_freed_without_the_garbage_collector():
+    rest, block = parcel.wrap([torch.ones(3)])
+    alive = weakref.ref(block)
+    parcel.unwrap(rest, block)
+    del block
+    assert alive() is None
