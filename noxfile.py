@@ -10,7 +10,7 @@ import nox
 
 ROOT = Path(__file__).parent
 RECIPES = sorted(script.parent.name for script in ROOT.glob("recipes/*/run.sh"))
-TEST_FOLDERS = [f"tests/{name}" for name in ("core", *RECIPES, "npu") if (ROOT / "tests" / name).is_dir()]
+TEST_FOLDERS = [f"tests/{name}" for name in ("core", *RECIPES, "npu", "release") if (ROOT / "tests" / name).is_dir()]
 VERSIONS = {
     "oldest": ["torch==2.9.0", "torchvision==0.24.0", "transformers==5.27.0"],  # the floors in pyproject.toml
     "ascend": ["torch==2.12.0", "torchvision==0.27.0"],  # what scripts/venv.sh installs beside torch_npu

@@ -1,0 +1,63 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, command_line, finish, free_port, noise, write_lines
+
+RELEASE = "2d9574c"
+# Runs each [recipe, arguments] with the tunebook on PYTHONPATH, which must be the release's.
+RUN_LINES = """
+import importlib, json, os, sys, tunebook
+assert tunebook.__file__.startswith(os.environ["PYTHONPATH"])
+for recipe, arguments in json.loads(sys.argv[1]):
+    assert importlib.import_module(f"tunebook.recipes.{recipe}.__main__").main(arguments) == 0, arguments
+"""
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """The released commit's files."""
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=False)
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks the commit {RELEASE}; try `git fetch --unshallow`")
+    folder = tmp_path_factory.mktemp("release")
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def run_release(release):
+    """Runs pairs of a recipe and its arguments with the release's own core."""
+
+    def run(lines, ranks=1):
+        flat = json.dumps([(recipe, command_line(arguments)) for recipe, arguments in lines])
+        shared = os.environ | {"PYTHONPATH": str(release / "src")}
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+        places = [job | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(ranks)] if ranks > 1 else [{}]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": release}
+        command = [sys.executable, "-c", RUN_LINES, flat]
+        for process in [subprocess.Popen(command, env=shared | place, **options) for place in places]:
+            finish(process)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Six rows for each recipe."""
+    folder = tmp_path_factory.mktemp("data")
+    pictures = [noise(folder / f"{n}.png", 60 + 20 * n, 70, n).name for n in range(6)]
+    rows = {
+        "glm4v_moe": lambda n: {"query": "<image>Which?", "response": "word " * n + "end", "images": [pictures[n]]},
+        "deepseek_ocr2": lambda n: {"image": pictures[n], "text": f"page {n}"},
+        "luke_squad": lambda n: {
+            "question": "Where did the ship start?",
+            "context": "Oslo is where it started" + ", not Lisbon" * n,
+            "answers": {"text": ["Oslo"], "answer_start": [0]},
+        },
+        "vision_petl": lambda n: {"image": pictures[n], "label": "ab"[n % 2]},
+    }
+    return {name: write_lines(folder / f"{name}.jsonl", map(row, range(6))) for name, row in rows.items()}
