@@ -22,8 +22,8 @@ def start_process_group(device: torch.device) -> None:
     if dist.is_initialized():
         return
     alone: dict[str, Any] = {} if launched_as_rank() else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    device_id = device if device.type in ("npu", "cuda") else None
-    dist.init_process_group(process_group_backend(device), timeout=COLLECTIVE_TIMEOUT, device_id=device_id, **alone)
+    # No `device_id`: torch would then make each mesh by splitting this group, which HCCL cannot do.
+    dist.init_process_group(process_group_backend(device), timeout=COLLECTIVE_TIMEOUT, **alone)
 
 
 def rank() -> int:

@@ -8,17 +8,25 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoModelForImageTextToText
 
 from tests.npu import wheel
 from tunebook.core.config import RunConfig
 from tunebook.core.data.batches import Batch, MicroBatch
 from tunebook.core.errors import InputError
 from tunebook.core.hardware import ascend, device, ranks
+from tunebook.core.model.mesh import Mesh
+from tunebook.core.model.parallel import shard
 from tunebook.core.training import step
 from tunebook.core.training.profiler import start_profiler
+from tunebook.core.weights.load import build_empty
+from tunebook.recipes.glm4v_moe.model import units
+from tunebook.recipes.glm4v_moe.tiny import tiny_config, tiny_processor
 
-NPU = SimpleNamespace(type="npu", index=3)
+CPU, NPU = torch.device("cpu"), SimpleNamespace(type="npu", index=3)
 
 
 @pytest.fixture
@@ -62,11 +70,38 @@ def test_the_set_up_calls_only_what_the_wheel_defines(torch_npu, version, tmp_pa
         assert kwargs.keys() <= accepted and len(args) + len(kwargs) <= len(accepted), name
 
 
-def test_the_process_group_has_hccl_and_gloo_and_no_fp64(monkeypatch):
-    monkeypatch.setattr(ranks, "dist", mock.MagicMock(is_initialized=lambda: False))
+@pytest.fixture
+def backend_that_cannot_split(monkeypatch):
+    """Rank 1 of four, on torch's fake backend. Like HCCL, it cannot split a group that is bound to a device."""
+    start = dist.init_process_group
+
+    def init_process_group(backend, device_id=None, **_):
+        assert backend == "cpu:gloo,npu:hccl"
+        start("fake", store=FakeStore(), rank=1, world_size=4)
+        if device_id:
+            dist.group.WORLD.bound_device_id = torch.device("privateuseone", device_id.index)
+        monkeypatch.setattr(type(dist.group.WORLD._get_backend(CPU)), "supports_splitting", False, raising=False)
+
+    monkeypatch.setattr(dist, "init_process_group", init_process_group)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: CPU)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("mesh", "expected"),
+    [(Mesh(4, 2), {"replicate": 2, "shard": 2}), (Mesh(4, 4, ep_size=2), {"shard": 2, "experts": 2})],
+)
+def test_meshes_are_built_on_a_backend_that_cannot_split(backend_that_cannot_split, mesh, expected):
+    model = build_empty(AutoModelForImageTextToText.from_config, tiny_config(tiny_processor()))
     ranks.start_process_group(NPU)
-    call = ranks.dist.init_process_group.call_args
-    assert call.args == ("cpu:gloo,npu:hccl",) and call.kwargs["device_id"] is NPU
+    shard(model, units(model), CPU, torch.float32, mesh)
+    built = model.model.language_model.layers[1].mlp.experts.down_proj.device_mesh
+    assert dict(zip(built.mesh_dim_names, built.shape, strict=True)) == expected
+
+
+def test_no_collective_takes_fp64():
     with pytest.raises(TypeError, match="fp64"):
         ranks.sum_over_ranks(torch.zeros(1, dtype=torch.float64))
 
