@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -82,14 +82,18 @@ def adapted_weights(model: nn.Module) -> dict[str, str]:
     }
 
 
-def lora_update(model: nn.Module, layer_name: str, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
-    """What one adapter of a model on the meta device adds to its weight, in fp32. `read` supplies its factors."""
+def lora_factors(layer_name: str) -> list[str]:
+    return [f"{layer_name}.{factor}.{ADAPTER}.weight" for factor in ("lora_A", "lora_B")]
+
+
+def lora_update(model: nn.Module, layer_name: str, factors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """What one adapter adds to its weight, in fp32, given its whole factors. The model's own tensors are not read."""
     layer: Any = model.get_submodule(layer_name)
     base, weight = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
     # peft takes the device and dtype from the base weight, so that gets a stand-in without memory.
     values = {(base, weight): torch.zeros(()).expand(getattr(base, weight).shape)}
-    for factor in ("lora_A", "lora_B"):
-        values[getattr(layer, factor)[ADAPTER], "weight"] = read(f"{layer_name}.{factor}.{ADAPTER}.weight").float()
+    for name in lora_factors(layer_name):
+        values[model.get_submodule(name.removesuffix(".weight")), "weight"] = factors[name].float()
     originals = {key: getattr(*key) for key in values}
     for (module, attribute), value in values.items():
         setattr(module, attribute, nn.Parameter(value, requires_grad=False))

@@ -12,14 +12,14 @@ from transformers import PreTrainedModel
 from tunebook.core.errors import InputError
 from tunebook.core.files import new_folder, write_json
 from tunebook.core.hardware import ranks
-from tunebook.core.model.lora import adapted_weights, lora_update
+from tunebook.core.model.lora import adapted_weights, lora_factors, lora_update
 from tunebook.core.model.shards import whole
 from tunebook.core.weights.layout import Layout, Piece, base_tensors, is_stored, match_layout, published_layout
 from tunebook.core.weights.load import read_pieces
 from tunebook.core.weights.overlays import Overlay, open_overlays, peft_keys, stored_name, stored_tensors
 from tunebook.core.weights.side_files import copy_side_files
 from tunebook.core.weights.source import ARGS_FILE, FORMAT_VERSION, PEFT_FILES, TUNED_FILES, Source
-from tunebook.core.weights.tensor_files import Fetch, TensorFiles, TensorInfo, write_model_files, write_tensor_file
+from tunebook.core.weights.tensor_files import Fetch, TensorFiles, TensorInfo, write_model_files, write_tensor_files
 
 DEFAULT_SHARD_BYTES = 5 * 2**30
 
@@ -42,7 +42,10 @@ def save_model(
     layout = published_layout(model)
     infos = {piece.name: TensorInfo(piece.shape, tensors[name].dtype) for name in layout for piece in layout[name]}
 
-    def write(partial: Path, fetch: Fetch) -> None:
+    def read(name: str) -> torch.Tensor:
+        return whole(tensors[name])
+
+    def write(partial: Path) -> None:
         if model.can_generate():
             model.generation_config.save_pretrained(partial)
         if source:
@@ -51,9 +54,9 @@ def save_model(
         model.config.save_pretrained(partial)
         if processor is not None:
             processor.save_pretrained(partial)
-        write_model_files(partial, infos, fetch, max_shard_bytes)
+        write_model_files(partial, infos, _piece_fetcher(layout, read), max_shard_bytes)
 
-    _write_folder(folder, infos, _piece_fetcher(layout, lambda name: whole(tensors[name])), write, args)
+    _write_folder(folder, write, args, gathered=layout, read=read)
 
 
 def _piece_fetcher(layout: Layout, get: Fetch) -> Fetch:
@@ -69,21 +72,17 @@ def _piece_fetcher(layout: Layout, get: Fetch) -> Fetch:
 
 
 def _write_folder(
-    folder: Path,
-    gathered: Iterable[str],
-    fetch: Fetch,
-    write: Callable[[Path, Fetch], None],
-    args: Mapping[str, Any] | None,
+    folder: Path, write: Callable[[Path], None], args: Mapping[str, Any] | None, *, gathered: Iterable[str], read: Fetch
 ) -> None:
-    """Rank 0 writes. The others fetch the `gathered` names in the same order, as fetching may be a collective."""
+    """Rank 0 writes. `read` may be a collective, so `gathered` must be exactly what `write` reads, in its order."""
     if ranks.is_main():
         with new_folder(folder) as partial:
-            write(partial, fetch)
+            write(partial)
             if args is not None:
                 write_json(partial / ARGS_FILE, args)
     else:
         for name in gathered:
-            fetch(name)
+            read(name)
     ranks.barrier()
 
 
@@ -135,13 +134,16 @@ def export_model(
     usual_dtype = max(files.tensors.values(), key=lambda info: info.nbytes).dtype
     dtypes = {name: getattr(files.tensors.get(base_layout[name][0].name), "dtype", usual_dtype) for name in layout}
 
+    def tuned_parts(name: str) -> list[str]:
+        return [name] * (name in changed) + (lora_factors(adapters[name]) if name in adapters else [])
+
     def get(name: str) -> torch.Tensor:
-        if name in changed:
-            value = tuned.read(name)
-        else:
+        parts = {part: tuned.read(part).cpu() for part in tuned_parts(name)}
+        value = parts.get(name)
+        if value is None:
             value = torch.empty(shapes[name], dtype=dtypes[name])
             read_pieces(files, base_layout[name], range(value.numel()), value)
-        return lora_update(model, adapters[name], tuned.read).add_(value) if name in adapters else value
+        return lora_update(model, adapters[name], parts).add_(value) if name in adapters else value
 
     infos = {piece.name: TensorInfo(piece.shape, dtypes[name]) for name in layout for piece in layout[name]}
     used = {piece.name for pieces in base_layout.values() for piece in pieces}
@@ -153,15 +155,15 @@ def export_model(
     layout = layout | {name: [Piece(name, ignored[name].shape)] for name in twins}
     fetch_piece = _piece_fetcher(layout, lambda name: get(twins.get(name, name)))
 
-    def write(partial: Path, fetch: Fetch) -> None:
-        write_side_files(partial)
-        write_model_files(partial, infos | ignored, fetch, max_shard_bytes)
-
     def fetch(name: str) -> torch.Tensor:
         return files.read(name) if name in ignored and name not in twins else fetch_piece(name)
 
-    gathered = [pieces[0].name for name, pieces in layout.items() if twins.get(name, name) in changed]
-    _write_folder(folder, gathered, fetch, write, args)
+    def write(partial: Path) -> None:
+        write_side_files(partial)
+        write_model_files(partial, infos | ignored, fetch, max_shard_bytes)
+
+    gathered = [part for name in layout for part in tuned_parts(twins.get(name, name))]
+    _write_folder(folder, write, args, gathered=gathered, read=tuned.read)
 
 
 def export_tuned_weights(
@@ -175,10 +177,10 @@ def export_tuned_weights(
     names = {keys.get(name, stored_name(name)): name for name in tensors if stored_name(name) in tuned.names}
     infos = {key: TensorInfo(tuple(tensors[name].shape), torch.float32) for key, name in names.items()}
 
-    def write(partial: Path, fetch: Fetch) -> None:
+    def write(partial: Path) -> None:
         write_json(partial / description_file, tuning if is_peft else {**tuning, "format_version": FORMAT_VERSION})
-        write_tensor_file(partial / weights_file, infos, fetch)
+        write_tensor_files(partial, {weights_file: infos}, infos, lambda key: tuned.read(stored_name(names[key])))
         if processor is not None:
             processor.save_pretrained(partial)
 
-    _write_folder(folder, infos, lambda key: tuned.read(stored_name(names[key])), write, args)
+    _write_folder(folder, write, args, gathered=map(stored_name, names.values()), read=tuned.read)

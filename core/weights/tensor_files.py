@@ -2,11 +2,13 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError, safe_open
 
 from tunebook.core.errors import InputError
@@ -89,8 +91,24 @@ class TensorFiles:
 Fetch = Callable[[str], torch.Tensor]
 
 
-def write_tensor_file(path: Path, tensors: Mapping[str, TensorInfo], fetch: Fetch) -> None:
-    """Calls `fetch` once per name, in order. safetensors' own writer needs a whole file's tensors in memory."""
+def write_tensor_files(
+    folder: Path, files: Mapping[str, Mapping[str, TensorInfo]], order: Iterable[str], fetch: Fetch
+) -> None:
+    """Calls `fetch` once per name, in `order`. safetensors' own writer needs a whole file's tensors in memory."""
+    homes = {name: file_name for file_name, tensors in files.items() for name in tensors}
+    starts = {file_name: _write_header(folder / file_name, tensors) for file_name, tensors in files.items()}
+    for file_name, names in groupby(order, key=homes.__getitem__):
+        with (folder / file_name).open("r+b") as file:
+            for name in names:
+                value, info = fetch(name), files[file_name][name]
+                if tuple(value.shape) != info.shape:
+                    raise ValueError(f"{name} has the shape {tuple(value.shape)}, not {info.shape}")
+                file.seek(starts[file_name][name])
+                file.write(value.to("cpu", info.dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def _write_header(path: Path, tensors: Mapping[str, TensorInfo]) -> dict[str, int]:
+    """Returns where in the file each tensor starts."""
     codes = {dtype: code for code, dtype in DTYPES.items()}
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offsets, end = {}, 0
@@ -100,35 +118,20 @@ def write_tensor_file(path: Path, tensors: Mapping[str, TensorInfo], fetch: Fetc
         header[name] = {"dtype": codes[info.dtype], "shape": info.shape, "data_offsets": [offsets[name], end]}
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
-
-    with path.open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
-        for name, info in tensors.items():
-            value = fetch(name)
-            if tuple(value.shape) != info.shape:
-                raise ValueError(f"{name} has the shape {tuple(value.shape)}, not {info.shape}")
-            file.seek(8 + len(encoded) + offsets[name])
-            file.write(value.to("cpu", info.dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
+    size = path.write_bytes(len(encoded).to_bytes(8, "little") + encoded)
+    return {name: size + offset for name, offset in offsets.items()}
 
 
 def write_model_files(folder: Path, tensors: Mapping[str, TensorInfo], fetch: Fetch, max_shard_bytes: int) -> None:
     """One file, or several with an index. Only a tensor that is itself over the limit makes a file exceed it."""
-    shards: list[dict[str, TensorInfo]] = [{}]
-    size = 0
-    for name, info in tensors.items():
-        if shards[-1] and size + info.nbytes > max_shard_bytes:
-            shards.append({})
-            size = 0
-        shards[-1][name] = info
-        size += info.nbytes
-
-    if len(shards) == 1:
-        write_tensor_file(folder / SINGLE_FILE, tensors, fetch)
-        return
-    weight_map: dict[str, str] = {}
-    for number, shard in enumerate(shards, start=1):
-        file_name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        write_tensor_file(folder / file_name, shard, fetch)
-        weight_map |= dict.fromkeys(shard, file_name)
-    total_size = sum(info.nbytes for info in tensors.values())
-    write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+    split = split_state_dict_into_shards_factory(
+        dict(tensors),
+        get_storage_size=lambda info: info.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_shard_bytes,
+    )
+    files = {file: {name: tensors[name] for name in names} for file, names in split.filename_to_tensors.items()}
+    # Not file by file: the splitter moves large tensors forward, and the other ranks gather in the given order.
+    write_tensor_files(folder, files, tensors, fetch)
+    if split.is_sharded:
+        write_json(folder / INDEX_FILE, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})

@@ -57,6 +57,18 @@ def test_adapters_reload_and_merge(glm, lora, base, chats, tmp_path):
     torch.testing.assert_close(adapted(**batch).logits, merged(**batch).logits, atol=1e-4, rtol=0)
 
 
+def test_training_on_two_ranks_exports_the_merged_model(glm, job, base, tmp_path):
+    """With files so small that some tensors get one of their own."""
+    flags = [*job, "--lora-rank", 4, "--lr", 1e-2, "--no-freeze-projector", "--merge", "--max-shard-gib", 5e-5]
+    meshes = {"sharded": [], "experts": ["--ep-size", 2]}
+    glm.on_ranks(2, *([flags, mesh, "--save", tmp_path / name] for name, mesh in meshes.items()))
+    for run in (tmp_path / name for name in meshes):
+        glm("export", "--load", run / "checkpoints/step-5", "--save", run / "adapter")
+        expected = PeftModel.from_pretrained(stock.load(base)[0], run / "adapter").merge_and_unload()
+        torch.testing.assert_close(stock.load(run / "export")[0].state_dict(), expected.state_dict())
+        assert "model.language_model.layers.1.mlp.experts.0.up_proj.weight" in changed_tensors(base, run / "export")
+
+
 def test_an_adapter_trains_on(glm, lora, job, base, tmp_path):
     glm(job, "--load", lora, "--save", tmp_path / "more")
     assert steps(tmp_path / "more")[0] < steps(lora)[0] - 0.5
