@@ -21,9 +21,16 @@ nox.options.default_venv_backend = "none"
 
 @nox.session(allow_parallel=True)
 def lint(session: nox.Session) -> None:
-    """ruff, on all code."""
+    """ruff on all code, and the floors of the core."""
     session.run(sys.executable, "-m", "ruff", "check", ".")
     session.run(sys.executable, "-m", "ruff", "format", "--check", ".")
+    session.run(
+        sys.executable,
+        "-c",
+        "from importlinter.cli import lint_imports_command as main; main()",
+        "--no-cache",
+        "--no-logo",
+    )
 
 
 @nox.session(allow_parallel=True)

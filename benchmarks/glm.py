@@ -94,18 +94,18 @@ def workload(vocabulary: int, samples: int, techniques: dict[str, Variant]) -> W
     )
 
 
-MODEL = "tunebook.recipes.glm4v_moe.model"
+LOADING = "tunebook.core.vlm.loading"
 WORKLOADS = {
     "glm-small-head": workload(
         SMALL_VOCABULARY,
         64,
         {
             "packing": Variant(flags=("--micro-batch-size", "1")),
-            "Conv3d as a product": Variant(disabled=(f"{MODEL}.patch_conv3d",)),
+            "Conv3d as a product": Variant(disabled=(f"{LOADING}.patch_conv3d",)),
             "loader workers": Variant(flags=("--num-workers", "0")),
         },
     ),
     "glm-real-vocab": workload(
-        REAL_VOCABULARY, 16, {"loss in chunks": Variant(disabled=(f"{MODEL}.enable_chunked_loss",))}
+        REAL_VOCABULARY, 16, {"loss in chunks": Variant(disabled=(f"{LOADING}.enable_chunked_loss",))}
     ),
 }

@@ -12,7 +12,7 @@ from transformers import LukeConfig, LukeForQuestionAnswering, LukeTokenizer
 
 from material import learn_tokenizer, questions, write_rows
 from tunebook.core.files import write_json
-from tunebook.core.weights.source import find_source
+from tunebook.core.sources.models import find_source
 from tunebook.recipes.luke_squad.config import Config
 from tunebook.recipes.luke_squad.data import Window, open_windows
 from tunebook.recipes.luke_squad.entities import new_vocabulary

@@ -12,7 +12,7 @@ from typing import Any
 from PIL import Image, ImageDraw
 from tokenizers import Tokenizer, trainers
 
-from tunebook.core.language.tokens import byte_tokenizer
+from tunebook.core.vlm.tokens import byte_tokenizer
 
 Row = dict[str, Any]
 

@@ -87,7 +87,7 @@ WORKLOADS = {
         tuned_on_accelerator=workers(8),
         techniques={
             "cached tower": Variant(flags=("--no-cache-vision",)),
-            "folded position bias": Variant(disabled=("tunebook.recipes.deepseek_ocr2.model.fold_position_bias",)),
+            "folded position bias": Variant(disabled=("tunebook.recipes.deepseek_ocr2.sam.fold_position_bias",)),
         },
     )
 }

@@ -14,12 +14,12 @@ from tunebook.core.training.run import Run
 def main() -> None:
     job = json.loads(sys.argv[1])
     inputs, output = Path(job["inputs"]), Path(job["output"])
-    recipe = importlib.import_module(f"tunebook.recipes.{job['recipe']}.__main__")
-    importlib.import_module(f"tunebook.recipes.{job['recipe']}.trainer")
     for name in job["variant"]["disabled"]:
         mock.patch(name).start()
+    recipe = importlib.import_module(f"tunebook.recipes.{job['recipe']}.__main__")
+    importlib.import_module(f"tunebook.recipes.{job['recipe']}.trainer")
     # Like the peers, it stops after the last step without saving.
-    mock.patch.object(Run, "save_if_due", lambda _, step: step == job["steps"]).start()
+    mock.patch.object(Run, "save_then_evaluate", lambda _, step, __: step == job["steps"]).start()
     settings = {
         "load": inputs / "model",
         "data-path": inputs / "data.jsonl",

@@ -1,1 +1,36 @@
-"""What the recipes share. docs/core.md lists the public names."""
+"""What the recipes share: errors, the console, files, seeds and settings, and the floors above them.
+
+It also offers the five things that the core exists for: `resolve_device`, `resolve_dtype`, `initialise_parameters`,
+`patch_conv3d` and `save_model`. Those load on first use, so that --help does not wait for torch.
+"""
+
+from typing import TYPE_CHECKING
+
+from tunebook.core.console import format_table, log, track
+from tunebook.core.errors import BadRow, InputError, RunError, first_few
+from tunebook.core.files import cached_folder, digest, read_json, write_json, write_json_lines
+from tunebook.core.lazy import on_first_use
+from tunebook.core.settings import LanguageConfig, RunConfig, UsedBy
+
+if TYPE_CHECKING:
+    from tunebook.core.hardware.device import resolve_device
+    from tunebook.core.hardware.dtype import resolve_dtype
+    from tunebook.core.model.conv3d import patch_conv3d
+    from tunebook.core.model.init import initialise_parameters
+    from tunebook.core.seeds import seeded
+    from tunebook.core.weights.export import save_model
+
+__all__ = [
+    "format_table", "log", "track", "BadRow", "InputError", "RunError", "first_few", "cached_folder", "digest",
+    "read_json", "write_json", "write_json_lines", "LanguageConfig", "RunConfig", "UsedBy", "resolve_device",
+    "resolve_dtype", "initialise_parameters", "patch_conv3d", "save_model", "seeded",
+]  # fmt: skip
+__getattr__ = on_first_use(
+    __name__,
+    resolve_device="hardware.device",
+    resolve_dtype="hardware.dtype",
+    initialise_parameters="model.init",
+    patch_conv3d="model.conv3d",
+    save_model="weights.export",
+    seeded="seeds",
+)

@@ -2,14 +2,16 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from time import monotonic
 from typing import TypeVar
 
-from rich.console import Console, RenderableType
+from rich import box
+from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Column, Table
 
-from tunebook.core.hardware.environment import launched_as_rank
+from tunebook.core.environment import launched_as_rank
 
 T = TypeVar("T")
 
@@ -39,11 +41,15 @@ def log_to_console() -> None:
     log.propagate = False
 
 
-def as_text(renderable: RenderableType) -> str:
-    """A rich table as plain text, so that the console and the log file get the same lines."""
+def format_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, markdown: bool = False) -> str:
+    """As plain text, so that the console and the log file get the same lines."""
+    columns = [Column(title, justify="right" if number else "left") for number, title in enumerate(header)]
+    table = Table(*columns, box=box.MARKDOWN if markdown else box.SIMPLE_HEAD, show_edge=markdown)
+    for row in rows:
+        table.add_row(*row)
     plain = Console(width=120, color_system=None, highlight=False, markup=False, emoji=False)
     with plain.capture() as capture:
-        plain.print(renderable)
+        plain.print(table)
     return "\n".join(line.rstrip() for line in capture.get().strip("\n").splitlines())
 
 

@@ -1,5 +1,7 @@
 """Failures that end a job with a message and no traceback."""
 
+from typing import Any
+
 
 class RunError(Exception):
     """The job cannot go on, through no fault of its input."""
@@ -23,7 +25,17 @@ class Terminated(RunError):
     status = 143
 
 
-def some(names: list[str], limit: int = 5) -> str:
+def first_few(names: list[str], limit: int = 5) -> str:
     """The first few names and a count of the rest, for a message."""
     rest = len(names) - limit
     return ", ".join(names[:limit]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def require_private(owner: object, name: str) -> Any:
+    """A library's undocumented attribute. Ask for it before setting it too: setting a renamed one would do nothing."""
+    if not hasattr(owner, name):
+        raise RunError(
+            f"{type(owner).__name__} has no {name}, which tunebook relies on. "
+            "Install the library versions that docs/devices.md lists as tested"
+        )
+    return getattr(owner, name)

@@ -26,6 +26,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TUNEBOOK_CACHE") or default)
 
 
+def make_output_folder(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--save {folder}: {error.strerror}") from None
+    return folder
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
@@ -109,6 +117,13 @@ def write_once(folder: Path, write: Callable[[Path], None]) -> None:
         if not folder.exists():
             with new_folder(folder) as partial:
                 write(partial)
+
+
+def cached_folder(kind: str, key: str, write: Callable[[Path], None]) -> Path:
+    """A folder in the cache, which `write` fills unless it is there."""
+    folder = cache_folder() / kind / key
+    write_once(folder, write)
+    return folder
 
 
 def digest(*parts: object) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch.profiler import profile
 
-from tunebook.core.language.loss import next_token_loss
+from tunebook.core.vlm.loss import next_token_loss
 
 
 def peak_activation_bytes(model, sample):

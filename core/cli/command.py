@@ -21,7 +21,7 @@ usage: tunebook <recipe> [verb] [flags]   run a recipe, by name or from its fold
        tunebook doctor                    check this host's devices and fast operators
 
 recipes: {recipes}
-`tunebook <recipe> --help` lists its verbs and flags."""
+`tunebook <recipe> [verb] --help` lists its verbs, and that verb's flags."""
 
 
 def recipe_names() -> list[str]:
@@ -62,7 +62,7 @@ def doctor(arguments: list[str]) -> int:
     flags = parser.parse_args(arguments)
     log_to_console()
     import_torch_npu()
-    from tunebook.core.doctor.examine import examine
+    from tunebook.core.cli.doctor.examine import examine
     from tunebook.core.hardware.job import run_job
 
     return run_job(lambda: examine(flags.device, flags.dtype), flags.device)

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tunebook.core.cli.help import warn_of_ignored_flags
 from tunebook.core.cli.parse import C, parse
 from tunebook.core.console import log, log_to_console
+from tunebook.core.environment import launched_as_rank
 from tunebook.core.errors import RunError
 from tunebook.core.hardware.ascend import import_torch_npu
-from tunebook.core.hardware.environment import launched_as_rank
 
 # The other verbs only read and write files, so they run in one process.
 VERBS_ON_ALL_RANKS = ("train", "eval", "predict")
@@ -26,8 +27,8 @@ def run_recipe(
         import_torch_npu()
         # These import torch, which --help and a mistyped flag should not wait for.
         from tunebook.core.cli.launch import adopt_modelarts_rank, launch, plan_launch
+        from tunebook.core.cli.staging import staged
         from tunebook.core.hardware.job import run_job
-        from tunebook.core.storage.staging import staged
 
         adopt_modelarts_rank()
         if verb in VERBS_ON_ALL_RANKS and not launched_as_rank():
@@ -36,6 +37,7 @@ def run_recipe(
                 config.micro_batch_for(layout.world_size)
             if layout.world_size > 1:
                 return launch(layout, folder, argv)
+        warn_of_ignored_flags(config_type, verb, argv)
         if config.trust_remote_code:
             log.info("--trust-remote-code has no effect: the model's code is transformers' own")
 

@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import socket
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from tunebook.core.environment import launched_as_rank, usable_cores
 from tunebook.core.errors import InputError
 from tunebook.core.hardware.device import device_count, resolve_device
-from tunebook.core.hardware.environment import launched_as_rank, usable_cores
 
 DEFAULT_PORT = 29500
 
@@ -143,13 +142,3 @@ def launch(layout: Launch, recipe_folder: Path, argv: Sequence[str]) -> int:
     except SignalException as error:
         return 128 + error.sigval
     return 0
-
-
-def wait_passing_signals(child: subprocess.Popen[bytes]) -> int:
-    """Waits for a job in another process, which gets any SIGTERM. Returns its status as a shell would."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
-    try:
-        status = child.wait()
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-    return status if status >= 0 else 128 - status

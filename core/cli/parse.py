@@ -10,25 +10,28 @@ from typing import Any, TypeVar
 import tyro
 import yaml
 
-from tunebook.core.config import RunConfig, flag
+from tunebook.core.cli.help import format_help
 from tunebook.core.errors import InputError
-from tunebook.core.weights.source import TINY, find_run_folder, read_settings
+from tunebook.core.settings import RunConfig, flag
+from tunebook.core.sources.models import TINY, find_run_folder
+from tunebook.core.sources.run_files import read_settings
 
 C = TypeVar("C", bound=RunConfig)
 
-Settings = dict[str, Any]
+Layer = dict[str, Any]
 
 
 def parse(config_type: type[C], verbs: Sequence[str], argv: Sequence[str], folder: Path) -> tuple[str, C]:
     """Later layers win: the demo preset, the settings of a loaded run, --config, the flags."""
     verb, flags = _split_verb(verbs, argv)
 
-    def read_flags(arguments: list[str]) -> C:
-        description = f"Verbs: {', '.join(verbs)}. The default is {verbs[0]}, which with no flags runs a demo."
-        return tyro.cli(config_type, args=arguments, prog=f"{folder.name} [verb]", description=description)
+    if {"-h", "--help"} & {*flags}:
+        print(format_help(config_type, verbs, verb, folder.name))
+        raise SystemExit(0)
 
-    def build(*layers: Settings) -> C:
-        return read_flags(_to_flags(config_type, _merge(layers, flags)) + flags)
+    def build(*layers: Layer) -> C:
+        arguments = _to_flags(config_type, _merge(layers, flags)) + flags
+        return tyro.cli(config_type, args=arguments, prog=f"{folder.name} {verb}")
 
     config_file = _flag_value(flags, "--config")
     from_file = _read_yaml(_find_config(config_file, folder), config_type) if config_file else {}
@@ -37,7 +40,8 @@ def parse(config_type: type[C], verbs: Sequence[str], argv: Sequence[str], folde
     demo = _read_yaml(folder / "configs" / "demo.yaml", config_type)
     is_demo = verb == "train" and not config.has_data and config.load in (None, TINY, demo["load"])
     is_demo &= config.checkpoint_url is None
-    config = build(demo if is_demo else _inherited(config), from_file)
+    if below := demo if is_demo else _inherited(config):
+        config = build(below, from_file)
     if config.checkpoint_url and _flag_value(flags, "--load") is None and config.load in config.USUAL_CHECKPOINTS:
         config = dataclasses.replace(config, load=None)  # The URL stands in for a preset's hub id.
 
@@ -83,7 +87,7 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read_yaml(path: Path, config_type: type[RunConfig]) -> Settings:
+def _read_yaml(path: Path, config_type: type[RunConfig]) -> Layer:
     try:
         content = yaml.load(path.read_bytes(), _UniqueKeyLoader) or {}
     except yaml.YAMLError as error:
@@ -107,16 +111,16 @@ def _read_yaml(path: Path, config_type: type[RunConfig]) -> Settings:
     return settings
 
 
-def _inherited(config: RunConfig) -> Settings:
+def _inherited(config: RunConfig) -> Layer:
     run_folder = find_run_folder(config.load or config.checkpoint_url)
     settings = read_settings(run_folder) if run_folder else {}
     return {name: settings[name] for name in config.INHERITED if name in settings}
 
 
-def _merge(layers: Sequence[Settings], flags: list[str]) -> Settings:
+def _merge(layers: Sequence[Layer], flags: list[str]) -> Layer:
     """--train-iters and --epochs are one choice, so a later layer's replaces an earlier one's."""
     lengths = ("train_iters", "epochs")
-    merged: Settings = {}
+    merged: Layer = {}
     for layer in layers:
         if any(name in layer for name in lengths):
             merged = {name: value for name, value in merged.items() if name not in lengths}

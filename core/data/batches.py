@@ -1,83 +1,23 @@
 """Loads each step's samples ahead of time, and agrees on the step's totals with the other ranks."""
 
-import os
-import signal
-import sys
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic
 
-from torch.utils.data import DataLoader
-
-from tunebook.core.config import RunConfig
 from tunebook.core.console import log, track
-from tunebook.core.data import parcel
-from tunebook.core.data.dealing import Order, deal
 from tunebook.core.data.records import stop_for_bad_rows
+from tunebook.core.data.samples import Batch, Dataset, MicroBatch, S
+from tunebook.core.data.sampling import Order, assign_to_ranks
+from tunebook.core.data.workers import load_ahead
 from tunebook.core.errors import BadRow, InputError
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.device import resolve_device
-from tunebook.core.hardware.environment import usable_cores
-
-MOST_DEFAULT_WORKERS = 4  # Each holds two steps in shared memory.
+from tunebook.core.settings import BatchSettings
 
 
 class AllSkipped(InputError):
     """--on-bad-row skip has left nothing."""
-
-
-@dataclass(kw_only=True)
-class Sample:
-    """What core needs to know of a loaded sample. A recipe adds its tensors in a subclass."""
-
-    index: int
-    tokens: int
-    # Its share of the loss's divisor: its supervised tokens, or 1.
-    count: int = 1
-    # The optional parts of the model that it passes through, such as a vision tower.
-    branches: frozenset[str] = frozenset()
-    cut_tokens: int = 0
-    # What was cut or left out of it. Each note is counted in the log.
-    notes: tuple[str, ...] = ()
-
-
-S = TypeVar("S", bound=Sample)
-S_co = TypeVar("S_co", bound=Sample, covariant=True)
-
-
-class Dataset(Protocol[S_co]):
-    fingerprint: str
-
-    def __len__(self) -> int: ...
-
-    def cost(self, index: int) -> int:
-        """A cheap estimate of the sample's tokens."""
-
-    def load(self, index: int, epoch: int) -> S_co:
-        """The same arguments give the same sample. Raises `BadRow`, naming the file and the row."""
-
-
-@dataclass
-class MicroBatch(Generic[S]):
-    """It may have no samples. The forward pass must still happen, and add nothing to the loss."""
-
-    samples: list[S]
-    # The branches that any rank takes in this forward pass. A sharded model needs all ranks to take them.
-    branches: frozenset[str] = frozenset()
-
-
-@dataclass
-class Batch(Generic[S]):
-    """This rank's part of a step, with totals over all ranks."""
-
-    step: int
-    micro_batches: list[MicroBatch[S]]
-    samples: int
-    tokens: int
-    count: int
-    ends_epoch: bool
 
 
 @dataclass
@@ -94,7 +34,7 @@ class Batches(Generic[S]):
     """The batches of a run. `padded` says that a micro-batch is padded to its longest sample instead of packed."""
 
     def __init__(
-        self, dataset: Dataset[S], config: RunConfig, *, padded: bool = False, evaluation: bool = False
+        self, dataset: Dataset[S], config: BatchSettings, *, padded: bool = False, evaluation: bool = False
     ) -> None:
         self.dataset = dataset
         self._config, self._padded = config, padded
@@ -114,22 +54,11 @@ class Batches(Generic[S]):
     def after(self, steps_done: int) -> Iterator[Batch[S]]:
         """Every rank must iterate in step."""
         steps = range(steps_done + 1, self.total_steps + 1)
-        workers = _worker_count(self._config) if len(steps) > 1 else 0
-        loader: Any = DataLoader(
-            self,  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=steps,
-            collate_fn=parcel.wrap if workers else lambda loaded: loaded,
-            num_workers=workers,
-            pin_memory=workers > 0 and self._device.type in ("npu", "cuda"),
-            # Forked workers inherit the open files and the processor.
-            multiprocessing_context="fork" if workers else None,
-            worker_init_fn=_leave_sigterm_to_parent,
-        )
+        loader = load_ahead(self, steps, self._config.num_workers, self._device)
         loaded_any = False
         try:
             for step, loaded in zip(steps, loader, strict=False):
-                batch = self._agree(step, *(parcel.unwrap(*loaded) if workers else loaded))
+                batch = self._agree(step, *loaded)
                 loaded_any |= batch.samples > 0
                 if not loaded_any and step - steps_done >= min(self.order.steps_per_epoch, self.total_steps):
                     raise AllSkipped("every sample was skipped; the warnings above say why")
@@ -142,7 +71,9 @@ class Batches(Generic[S]):
         indices = self.order.indices(step)
         has_choice = self._config.balance and len(indices) > self._micro_batch_size
         costs = [self._cost(index) for index in indices] if has_choice else None
-        mine = deal(indices, self._world_size, self._micro_batch_size, costs, padded=self._padded)[self._rank]
+        mine = assign_to_ranks(indices, self._world_size, self._micro_batch_size, costs, padded=self._padded)[
+            self._rank
+        ]
 
         micro_batches, summary = [], _Summary()
         for members in mine:
@@ -197,41 +128,15 @@ class Batches(Generic[S]):
             log.warning("%d row(s) failed to load and were skipped", len(self._skipped))
 
 
-def micro_batch_size(config: RunConfig) -> int:
+def micro_batch_size(config: BatchSettings) -> int:
     """In training, for this job's ranks and device."""
     return config.micro_batch_for(ranks.world_size(), on_cpu=resolve_device(config.device).type == "cpu")
 
 
-def _worker_count(config: RunConfig) -> int:
-    if config.num_workers is not None:
-        return config.num_workers
-    spare = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1
-    return max(1, min(spare, MOST_DEFAULT_WORKERS))
-
-
-def _leave_sigterm_to_parent(_worker: int) -> None:
-    """Schedulers signal every process of a job, and the rank needs its workers until it has saved."""
-
-    def wait_for_parents_signal() -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    if sys.platform == "linux":
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=wait_for_parents_signal, daemon=True).start()
-
-
 def evaluation_batches(
-    dataset: Dataset[S], config: RunConfig, description: str = "evaluating"
+    dataset: Dataset[S], config: BatchSettings, description: str = "evaluating"
 ) -> Iterator[MicroBatch[S]]:
     """This rank's micro-batches of one pass in which every sample comes exactly once."""
     batches = Batches(dataset, config, padded=True, evaluation=True)
     for batch in track(batches.after(0), description, batches.total_steps):
         yield from batch.micro_batches
-
-
-def gather_by_index(results: dict[int, Any]) -> dict[int, Any]:
-    """All ranks' results, keyed by sample index, in the dataset's order."""
-    merged = {index: result for part in ranks.gather(results) for index, result in part.items()}
-    return {index: merged[index] for index in sorted(merged)}

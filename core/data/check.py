@@ -8,12 +8,12 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from tunebook.core.config import RunConfig
 from tunebook.core.console import log, track
-from tunebook.core.data.batches import Dataset, S
-from tunebook.core.errors import BadRow, InputError, some
+from tunebook.core.data.samples import Dataset, S
+from tunebook.core.errors import BadRow, InputError, first_few
+from tunebook.core.settings import DataSettings
 
-C = TypeVar("C", bound=RunConfig)
+C = TypeVar("C", bound=DataSettings)
 
 SAMPLES_SHOWN = 3
 SUPERVISED_MARKS = "⟦⟧"
@@ -45,7 +45,7 @@ def check_data(config: C, open_dataset: Callable[[C, Path, bool], Inspectable[An
             contents.append(_inspect(dataset, path, problems))
 
     if len(contents) == 2 and (shared := [name for key, name in contents[1].items() if key in contents[0]]):
-        log.warning("%d evaluation sample(s) are in the training data too: %s", len(shared), some(shared))
+        log.warning("%d evaluation sample(s) are in the training data too: %s", len(shared), first_few(shared))
     if problems := list(dict.fromkeys(problems)):
         raise InputError("\n".join([f"{len(problems)} bad row(s)", *problems]))
     log.info("no bad rows")

@@ -13,11 +13,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from tunebook.core.config import RunConfig
 from tunebook.core.console import log, track
-from tunebook.core.data.batches import AllSkipped, MicroBatch, S, evaluation_batches, micro_batch_size
+from tunebook.core.data.batches import AllSkipped, evaluation_batches, micro_batch_size
+from tunebook.core.data.samples import MicroBatch, S
 from tunebook.core.files import cache_folder, digest
 from tunebook.core.hardware import ranks
+from tunebook.core.settings import BatchSettings
 
 VERSION = 1
 
@@ -52,7 +53,7 @@ class FeatureCache:
         contents_of: Callable[[int], Sequence[str]],
         load_input: Callable[[int, int], S],
         compute: Callable[[MicroBatch[S]], Iterable[Entry]],
-        config: RunConfig,
+        config: BatchSettings,
     ) -> None:
         """Computes what is absent. `load_input` takes a row and a position in its contents. Every rank must call."""
         mine = range(ranks.rank(), rows, ranks.world_size())

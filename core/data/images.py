@@ -114,7 +114,9 @@ def image_size(media: Media) -> tuple[int, int]:
         return (image.height, image.width) if turned else image.size
 
 
-def load_image(media: Media) -> Image.Image:
+def load_image(media: Media | Image.Image) -> Image.Image:
+    if isinstance(media, Image.Image):
+        return upright_rgb(media)
     with _open(media) as image:
         return upright_rgb(image)
 

@@ -14,39 +14,47 @@ from typing import Any, BinaryIO
 from tunebook.core.console import log
 from tunebook.core.data import formats
 from tunebook.core.data.images import files_under, is_image
-from tunebook.core.data.text_files import encoding_of, open_text
-from tunebook.core.errors import BadRow, InputError, some
+from tunebook.core.data.tables import Table, arrow_files
+from tunebook.core.data.text_files import open_bytes
+from tunebook.core.errors import BadRow, InputError, first_few
 from tunebook.core.files import digest, file_digest
 
 Row = dict[str, Any]
 
 
 class Rows:
-    """UTF-8 JSON Lines are read in place. Any other form is first copied, row by row, to a temporary file."""
+    """UTF-8 JSON Lines are read in place. Other text is first copied, row by row, to a temporary file."""
 
-    def __init__(self, path: Path, unit: str, fingerprint: str, file: BinaryIO, *, in_place: bool) -> None:
+    def __init__(self, path: Path, unit: str, fingerprint: str, file: BinaryIO | Table, *, in_place: bool) -> None:
         self.path, self.fingerprint = path, fingerprint
         self._unit, self._file, self._in_place = unit, file, in_place
-        self._starts, self._sizes, self._numbers = array("q"), array("q"), array("q")
-        weakref.finalize(self, file.close)
+        self._starts, self._sizes = array("q"), array("q")
+        self._numbers = array("q", range(1, len(file) + 1) if isinstance(file, Table) else ())
+        if not isinstance(file, Table):
+            weakref.finalize(self, file.close)
 
     @classmethod
-    def from_values(cls, path: Path, values: Iterable[tuple[int, Any]], fingerprint: str, unit: str = "row") -> "Rows":
-        """Rows from any reader. A value that is a `BadRow` is raised when that row is read."""
-        rows = cls(path, unit, fingerprint, tempfile.TemporaryFile(), in_place=False)  # noqa: SIM115
+    def from_values(
+        cls, path: Path, values: Iterable[tuple[int, Any]], fingerprint: str | None = None, unit: str = "row"
+    ) -> "Rows":
+        """Rows from any reader. A `BadRow` among them is raised when read. The default fingerprint is the file's."""
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        rows = cls(path, unit, fingerprint or "", file, in_place=False)
         for number, value in values:
-            rows._add(rows._file.tell(), rows._file.write(pickle.dumps(value)), number)
-        rows._file.flush()
+            rows._add(file.tell(), file.write(pickle.dumps(value)), number)
+        file.flush()
+        if fingerprint is None:
+            rows.fingerprint = file_digest(path)
         return rows
 
     @classmethod
     def from_json_lines(cls, path: Path) -> "Rows":
-        rows = cls(path, "line", file_digest(path), path.open("rb"), in_place=True)
-        start = rows._file.seek(len(codecs.BOM_UTF8) if encoding_of(path) == "utf-8-sig" else 0)
-        for number, line in enumerate(iter(lambda: rows._file.readline(formats.MAX_ROW_BYTES + 1), b""), start=1):
+        file, start = open_bytes(path), 0
+        rows = cls(path, "line", file_digest(path), file, in_place=True)
+        for number, line in enumerate(iter(lambda: file.readline(formats.MAX_ROW_BYTES + 1), b""), start=1):
             if len(line) > formats.MAX_ROW_BYTES:
                 raise InputError(f"{path}, line {number}: longer than the limit of {formats.MAX_ROW_BYTES:,} bytes")
-            if line.strip():
+            if line.removeprefix(codecs.BOM_UTF8).strip():
                 rows._add(start, len(line), number)
             start += len(line)
         return rows
@@ -57,7 +65,7 @@ class Rows:
         self._numbers.append(number)
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return len(self._numbers)
 
     def number(self, index: int) -> int:
         return self._numbers[index]
@@ -67,10 +75,8 @@ class Rows:
 
     def __getitem__(self, index: int) -> Row:
         """Keys are in lower case with underscores, and null counts as absent."""
-        # pread leaves the file's position alone, which forked workers share.
-        data = os.pread(self._file.fileno(), self._sizes[index], self._starts[index])
         try:
-            value = json.loads(data.decode()) if self._in_place else pickle.loads(data)
+            value = self._read(index)
         except UnicodeError:
             raise BadRow("not UTF-8 text. Save the file as UTF-8") from None
         except json.JSONDecodeError as error:
@@ -81,30 +87,33 @@ class Rows:
             raise BadRow(f"expected a JSON object, not {json.dumps(value)[:40]}")
         return formats.lower_keys(value)
 
+    def _read(self, index: int) -> Any:
+        if isinstance(self._file, Table):
+            return self._file[self._numbers[index] - 1]
+        # pread leaves the file's position alone, which forked workers share.
+        data = os.pread(self._file.fileno(), self._sizes[index], self._starts[index])
+        return json.loads(data) if self._in_place else pickle.loads(data)
+
 
 def open_rows(path: Path, csv_columns: Collection[str] = ()) -> Rows:
     """Opens JSON, JSON Lines, Parquet or a saved Hugging Face dataset; CSV and TSV too, given their known columns."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
-    if files := formats.arrow_files(path):
-        return Rows.from_values(path, formats.arrow_rows(files), digest([*map(file_digest, files)]))
+    if files := arrow_files(path):
+        table = Table(files)
+        return Rows(path, "row", table.fingerprint, table, in_place=True)
     if path.is_dir():
         raise InputError(f"{path} is a folder, but no saved dataset; name a data file")
     if path.suffix.lower() in (".csv", ".tsv") and csv_columns:
-        return Rows.from_values(path, formats.csv_rows(path, csv_columns), file_digest(path), "line")
-    if _is_json_lines(path):
-        return Rows.from_json_lines(path)
-    return Rows.from_values(path, formats.json_values(path), file_digest(path))
+        return Rows.from_values(path, formats.csv_rows(path, csv_columns), unit="line")
+    return Rows.from_json_lines(path) if _is_json_lines(path) else Rows.from_values(path, formats.json_values(path))
 
 
 def _is_json_lines(path: Path) -> bool:
     """By content, whatever the extension: UTF-8, with a whole object on one of the first two lines."""
-    with open_text(path):
-        if not encoding_of(path).startswith("utf-8"):
-            return False
-    with path.open("rb") as file:
+    with open_bytes(path) as file:
         start = file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
-        if not start.startswith(b"{") or (b"\r" in start[:-1] and b"\n" not in start):
+        if not start.startswith(b"{") or start.startswith(b"{\0") or (b"\r" in start[:-1] and b"\n" not in start):
             return False
         file.seek(0)
         lines = (line.removeprefix(codecs.BOM_UTF8) for line in iter(lambda: file.readline(formats.MAX_ROW_BYTES), b""))
@@ -144,14 +153,14 @@ def image_rows(
     Other files get a warning, unless their suffix is among the `companions`.
     """
     if absent := [str(path) for path in paths if not path.exists()]:
-        raise InputError(f"{some(absent)}: no such file or folder")
+        raise InputError(f"{first_few(absent)}: no such file or folder")
     root = root or paths[0]
     files = [file for path in paths for file in (files_under(path) if path.is_dir() else [path])]
     images = [file for file in files if is_image(file) or file in paths]
     if others := [
         str(file) for file in files if not (is_image(file) or file in paths or file.suffix.lower() in companions)
     ]:
-        log.warning("%d file(s) are not pictures and are left out: %s", len(others), some(others))
+        log.warning("%d file(s) are not pictures and are left out: %s", len(others), first_few(others))
     if not images:
         raise InputError(f"there are no pictures in {root}")
     values = [(number, {"image": str(image), **describe(image)}) for number, image in enumerate(images, start=1)]

@@ -1,38 +1,34 @@
-"""Opens text as people save it: UTF-8 with or without a byte order mark, UTF-16 or UTF-32, any line ending."""
+"""Turns bytes into text: UTF-8 with or without a byte order mark, UTF-16 or UTF-32, with any line ending."""
 
+import io
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any
 
 from tunebook.core.errors import InputError
 
 
-def encoding_of(path: Path) -> str:
-    with path.open("rb") as file:
-        # JSON's detector goes by the byte order mark, then by where the zero bytes are.
-        return json.detect_encoding(file.read(4))
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_bytes(path: Path) -> io.BufferedReader:
     try:
-        with path.open(encoding=encoding_of(path)) as file:
-            yield file
-    except UnicodeError:
-        raise InputError(f"{path}{_first_undecodable_line(path)}: not UTF-8 or UTF-16 text. Save it as UTF-8") from None
+        return path.open("rb")
     except OSError as error:
-        if error.filename != str(path):
-            raise
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def _first_undecodable_line(path: Path) -> str:
-    with path.open(encoding=encoding_of(path), errors="replace") as file:
-        return next((f", line {number}" for number, line in enumerate(file, start=1) if "\ufffd" in line), "")
+def stream_text(path: Path, chunk: int | None = None, file: Any = None) -> Iterator[str]:
+    """`path`, or an open `file` that goes by that name, in lines or in chunks of so many characters."""
+    file, line = file or open_bytes(path), 1
+    # Wrong bytes become lone surrogates, so that they fail in their own line, not where the decoder reads ahead.
+    with io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape") as text:
+        try:
+            while piece := text.read(chunk) if chunk else text.readline():
+                line += piece.encode().count(b"\n")
+                yield piece
+        except UnicodeError as error:
+            line += piece.count("\n", 0, error.start) if isinstance(error, UnicodeEncodeError) else 0
+            raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16 text. Save it as UTF-8") from None
 
 
-def read_text(path: Path) -> str:
-    with open_text(path) as file:
-        return file.read()
+def read_text(path: Path, file: Any = None) -> str:
+    return "".join(stream_text(path, file=file))

@@ -1,1 +1,12 @@
-"""Devices, dtypes and ranks."""
+"""Devices, dtypes and ranks. Names load on first use, since torch_npu must be checked before torch is imported."""
+
+from typing import TYPE_CHECKING
+
+from tunebook.core.lazy import on_first_use
+
+if TYPE_CHECKING:
+    from tunebook.core.hardware import ranks
+    from tunebook.core.hardware.device import default_device_map, to_device
+
+__all__ = ["ranks", "default_device_map", "to_device"]
+__getattr__ = on_first_use(__name__, default_device_map="device", to_device="device")

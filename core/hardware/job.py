@@ -13,10 +13,10 @@ from typing import NoReturn
 import torch.distributed as dist
 import transformers
 
+from tunebook.core.environment import launched_as_rank
 from tunebook.core.errors import RunError, Terminated
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.device import activate_device, resolve_device
-from tunebook.core.hardware.environment import launched_as_rank
 
 FAILURE_KEY = "tunebook/failure"
 POLL_SECONDS = 0.25

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from tunebook.core.environment import launched_as_rank
 from tunebook.core.hardware.device import process_group_backend
-from tunebook.core.hardware.environment import launched_as_rank
 
 T = TypeVar("T")
 
@@ -68,3 +68,9 @@ def on_main(function: Callable[[], T]) -> T:
     """Runs `function` on rank 0 alone, and returns its result on every rank."""
     result: Any = function() if is_main() else None
     return gather(result)[0]
+
+
+def gather_by_index(results: dict[int, Any]) -> dict[int, Any]:
+    """All ranks' results, keyed by sample index, in the dataset's order."""
+    merged = {index: result for part in gather(results) for index, result in part.items()}
+    return {index: merged[index] for index in sorted(merged)}

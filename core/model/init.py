@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tunebook.core.console import log
-from tunebook.core.errors import InputError, some
+from tunebook.core.errors import InputError, first_few
 from tunebook.core.hardware import ranks
 from tunebook.core.model.shards import assign, local_part
 from tunebook.core.seeds import seeded
@@ -59,9 +59,9 @@ def initialise_parameters(
     if strategy is None:
         advice = "Check --load, or name an --init-strategy to fill them"
         if missing:
-            raise InputError(f"the checkpoint lacks {some(sorted(missing))}. {advice}")
+            raise InputError(f"the checkpoint lacks {first_few(sorted(missing))}. {advice}")
         if broken:
-            raise InputError(f"the checkpoint has NaN, infinite or huge values in {some(broken)}. {advice}")
+            raise InputError(f"the checkpoint has NaN, infinite or huge values in {first_few(broken)}. {advice}")
         return []
 
     names = [*sorted(missing), *broken]

@@ -11,20 +11,20 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from tunebook.core.config import LanguageConfig
 from tunebook.core.console import log
 from tunebook.core.errors import InputError
 from tunebook.core.model.parameters import plain_name
 from tunebook.core.model.shards import assign
 from tunebook.core.seeds import seeded
-from tunebook.core.weights.source import Source
+from tunebook.core.settings import LoraSettings
+from tunebook.core.sources.models import Source
 
 ADAPTER = "default"
 LORA_GROUP = {"lora": (".lora_A.", ".lora_B.")}
 
 
 def choose_lora(
-    model: nn.Module, config: LanguageConfig, source: Source, modules: str, parameters: list[str]
+    model: nn.Module, config: LoraSettings, source: Source, modules: str, parameters: list[str]
 ) -> dict[str, Any] | None:
     """peft's settings for this run: those of a loaded adapter, else new ones from the flags, else None.
 

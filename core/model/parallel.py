@@ -1,98 +1,20 @@
-"""Spreads a model over the ranks: FSDP2 for large ones, DDP for small ones."""
+"""Runs a model alike whether it is plain, replicated with DDP or sharded with FSDP2."""
 
-import logging
-import warnings
-from collections import Counter
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from tunebook.core.errors import InputError
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.dtype import autocast
-from tunebook.core.model.expert_parallel import expert_modules, split_experts
-from tunebook.core.model.mesh import Mesh
-from tunebook.core.model.parameters import needs_fp32
-
-
-def shard(
-    model: nn.Module, units: Sequence[nn.Module], device: torch.device, dtype: torch.dtype, mesh: Mesh | None = None
-) -> None:
-    """Applies FSDP2 to `units`, inner ones first, and to the root, with compute in `dtype` and reduction in fp32.
-
-    A single process is sharded too when it mixes precisions: autocast does not reach grouped matrix products.
-    """
-    mesh = mesh or Mesh(ranks.world_size(), ranks.world_size())
-    experts = expert_modules(model)
-    mesh.require_possible(experts[0].num_experts if experts else 0)
-    if mesh.cpu_offload and device.type == "mps":
-        raise InputError("--cpu-offload needs FSDP2, which does not run on mps")
-    if mesh.world_size == 1 and not mesh.cpu_offload and (dtype == torch.float32 or device.type == "mps"):
-        return
-    ranks.start_process_group(device)
-    # Towers return views. That matters only to code that changes them in place, which transformers does not.
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-
-    def apply(module: nn.Module, over: DeviceMesh, compute_dtype: torch.dtype = dtype) -> Any:
-        return fully_shard(
-            module,
-            mesh=over,
-            # Inputs are not cast: rotary tables must reach the blocks in fp32.
-            mp_policy=MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-            offload_policy=CPUOffloadPolicy(pin_memory=device.type != "cpu") if mesh.cpu_offload else OffloadPolicy(),
-            reshard_after_forward=mesh.reshard_after_forward and module is not model,
-        )
-
-    replicas = {"replicate": mesh.replicas} if mesh.replicas > 1 else {}
-    if mesh.ep_size > 1:
-        # It would advise on the two all-reduces of one number that the gradient norm takes.
-        logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
-        by_expert = _device_mesh(device, **replicas, shard=mesh.shard_size // mesh.ep_size, experts=mesh.ep_size)
-        split_experts(model, by_expert["experts"])
-        for module in experts:
-            apply(module, by_expert[(*replicas, "shard")])
-
-    dense = _device_mesh(device, **replicas, shard=mesh.shard_size)
-    for module in _fp32_modules(model) if dtype != torch.float32 else ():
-        apply(module, dense, torch.float32)
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-    # Tied weights must share a unit, so they stay in the root.
-    for module in [unit for unit in units if all(uses[parameter] == 1 for parameter in unit.parameters())]:
-        apply(module, dense)
-    apply(model, dense)
-    if mesh.prefetch:
-        _prefetch(model, mesh.prefetch)
-
-
-def _device_mesh(device: torch.device, **sizes: int) -> DeviceMesh:
-    return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-
-
-def _prefetch(model: nn.Module, depth: int) -> None:
-    """Along each stack of layers, in both directions. A layer's inner units come with it."""
-    for stack in (module for module in model.modules() if isinstance(module, nn.ModuleList)):
-        layers = [[unit for unit in layer.modules() if isinstance(unit, FSDPModule)] for layer in stack]
-        for number, layer in enumerate(stack):
-            if isinstance(layer, FSDPModule):
-                layer.set_modules_to_forward_prefetch([*chain(*layers[number + 1 :][:depth])])
-                layer.set_modules_to_backward_prefetch([*chain(*layers[:number][::-1][:depth])])
 
 
 def compute_device(model: nn.Module) -> torch.device:
     """Where inputs go. Under CPU offload only the buffers are there."""
     return next(chain(model.buffers(), model.parameters())).device
-
-
-def _fp32_modules(model: nn.Module) -> list[nn.Module]:
-    owners = [name.rpartition(".")[0] for name, _ in model.named_parameters() if needs_fp32(model, name)]
-    return [model.get_submodule(owner) for owner in dict.fromkeys(owners)]
 
 
 def reshard(model: nn.Module) -> None:

@@ -5,12 +5,11 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from rich import box
-from rich.table import Table
 from torch import nn
+from transformers import PreTrainedModel
 
-from tunebook.core.console import as_text
-from tunebook.core.errors import InputError, some
+from tunebook.core.console import format_table
+from tunebook.core.errors import InputError, first_few, require_private
 
 # A group's name, and patterns for its parameters. A parameter belongs to the first group that matches.
 Groups = Mapping[str, Sequence[str]]
@@ -47,7 +46,7 @@ def apply_patterns(model: nn.Module, freeze: Sequence[str] = (), train: Sequence
             found = [parameter for name, parameter in parameters.items() if matches(name, pattern)]
             if not found:
                 examples = list(parameters)[:: max(1, len(parameters) // 4)]
-                raise InputError(f"{option} {pattern} matches no parameter. Names look like {some(examples)}")
+                raise InputError(f"{option} {pattern} matches no parameter. Names look like {first_few(examples)}")
             for parameter in found:
                 parameter.requires_grad_(trains)
 
@@ -69,7 +68,8 @@ def set_storage_dtypes(model: nn.Module, dtype: torch.dtype) -> None:
 
 def needs_fp32(model: nn.Module, name: str) -> bool:
     """Whether transformers keeps this weight in fp32 at any dtype, as it does for routers."""
-    return any(f".{part}." in f".{name}." for part in getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    parts = require_private(model, "_keep_in_fp32_modules_strict") if isinstance(model, PreTrainedModel) else None
+    return any(f".{part}." in f".{name}." for part in parts or ())
 
 
 def count_parameters(model: nn.Module, groups: Groups) -> dict[str, Any]:
@@ -87,9 +87,8 @@ def count_parameters(model: nn.Module, groups: Groups) -> dict[str, Any]:
 
 
 def parameter_table(counts: Mapping[str, Any]) -> str:
-    table = Table("parameters", "trainable", "total", "share", box=box.SIMPLE_HEAD, show_edge=False)
-    for column in table.columns[1:]:
-        column.justify = "right"
-    for name, row in [*counts["groups"].items(), ("all", counts)]:
-        table.add_row(name, f"{row['trainable']:,}", f"{row['total']:,}", f"{row['trainable'] / row['total']:.2%}")
-    return as_text(table)
+    rows = [
+        (name, f"{row['trainable']:,}", f"{row['total']:,}", f"{row['trainable'] / row['total']:.2%}")
+        for name, row in [*counts["groups"].items(), ("all", counts)]
+    ]
+    return format_table(("parameters", "trainable", "total", "share"), rows)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from tunebook.core.errors import require_private
 from tunebook.core.seeds import seeded
 
 
@@ -24,5 +25,6 @@ def draw_tiny_weights(model: nn.Module) -> None:
 
 def save_tiny(model: PreTrainedModel, folder: Path, **options: bool) -> None:
     """`save_pretrained` writes nothing on a rank other than 0, and any rank may be the first to need the folder."""
+    require_private(model, "should_save_on_this_rank")
     model.should_save_on_this_rank = lambda _: True
     model.save_pretrained(folder, **options)

@@ -6,13 +6,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tunebook.core.config import RunConfig, flag
 from tunebook.core.console import log
 from tunebook.core.data.batches import Batches, micro_batch_size
 from tunebook.core.errors import InputError
 from tunebook.core.files import json_line
 from tunebook.core.hardware import ranks
-from tunebook.core.weights.source import ARGS_FILE, FORMAT_VERSION, Source, list_checkpoints, read_versioned
+from tunebook.core.settings import RunConfig, flag
+from tunebook.core.sources.models import Source
+from tunebook.core.sources.run_files import ARGS_FILE, FORMAT_VERSION, list_checkpoints, read_versioned
 
 LIBRARIES = ("tunebook", "torch", "transformers", "peft", "accelerate")
 

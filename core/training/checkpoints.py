@@ -11,15 +11,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from tunebook.core.console import log
-from tunebook.core.errors import InputError, RunError, some
+from tunebook.core.errors import InputError, RunError, first_few
 from tunebook.core.files import commit_folder, partial_path, remove_folder, write_json
 from tunebook.core.hardware import ranks
 from tunebook.core.model.parallel import reshard
 from tunebook.core.model.parameters import trainable_parameters
+from tunebook.core.sources.run_files import CHECKPOINT_FILE, FORMAT_VERSION, list_checkpoints, read_versioned
 from tunebook.core.training.step import StepCounters, TrainStep
 from tunebook.core.weights.checksums import checksum, find_damage
 from tunebook.core.weights.overlays import WEIGHTS_PREFIX, CheckpointReader, Overlay, stored_name
-from tunebook.core.weights.source import CHECKPOINT_FILE, FORMAT_VERSION, list_checkpoints, read_versioned
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -40,7 +40,7 @@ class Checkpoints:
         owner: bool,
         also_keep: Collection[str] = (),
     ) -> None:
-        self._run, self._step, self._description, self._owner = run, step, description, owner
+        self._run, self._step, self._description, self.owner = run, step, description, owner
         self._also_keep = also_keep
         stored = step.model.state_dict().keys()
         self._first_buffers = {name: value.clone() for name, value in step.model.named_buffers() if name in stored}
@@ -51,16 +51,15 @@ class Checkpoints:
     def save(self, step: int) -> None:
         folder, partial = self.folder(step), partial_path(self.folder(step))
         try:
-            if self._owner:
+            if self.owner:
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir(parents=True)
             ranks.barrier()
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
                 dcp.save(self._state(), checkpoint_id=partial, no_dist=ranks.world_size() == 1)
-            written = [*partial.glob(f"__{ranks.rank()}_*"), *[partial / ".metadata"] * ranks.is_main()]
-            checksums = ranks.gather({path.name: checksum(path) for path in written})
-            if self._owner:
+            checksums = ranks.gather({path.name: checksum(path) for path in self._own_files(partial)})
+            if self.owner:
                 manifest = {
                     "format_version": FORMAT_VERSION,
                     "step": step,
@@ -75,6 +74,15 @@ class Checkpoints:
             shutil.rmtree(partial, ignore_errors=True)
             raise RunError(message) from None
         ranks.barrier()
+
+    def _own_files(self, folder: Path) -> list[Path]:
+        """torch names a rank's files after it. The owner takes any other, so no file escapes if that ever changes."""
+        prefixes = tuple(f"__{rank}_" for rank in range(ranks.world_size()))
+        return [
+            path
+            for path in folder.iterdir()
+            if path.name.startswith(prefixes[ranks.rank()]) or (self.owner and not path.name.startswith(prefixes))
+        ]
 
     def _state(self) -> dict[str, torch.Tensor]:
         model = self._step.model
@@ -105,7 +113,7 @@ class Checkpoints:
 
     def prune(self, newest: int, also: Collection[int] = ()) -> None:
         """Keeps the `newest` checkpoints (all, if 0) and the steps in `also`."""
-        if self._owner and newest:
+        if self.owner and newest:
             for step, folder in list(list_checkpoints(self._run).items())[:-newest]:
                 if step not in also:
                     remove_folder(folder)
@@ -120,7 +128,7 @@ class Checkpoints:
                 damaged.append(folder)
                 continue
             self._load(folder)
-            for broken in damaged if self._owner else ():
+            for broken in damaged if self.owner else ():
                 # Out of the way, so that pruning cannot prefer it to a good one.
                 remove_folder(broken.with_name(f"damaged-{broken.name}"))
                 broken.rename(broken.with_name(f"damaged-{broken.name}"))
@@ -134,7 +142,7 @@ class Checkpoints:
         weights = {stored_name(name): weight for name, weight in trainable_parameters(self._step.model).items()}
         if differing := sorted(weights.keys() ^ set(manifest["trainable"])):
             raise InputError(
-                f"cannot resume {folder}: it trained other parameters ({some(differing)}). "
+                f"cannot resume {folder}: it trained other parameters ({first_few(differing)}). "
                 "Repeat its freeze and tuning flags, or use a new --save"
             )
         self.load_weights(manifest["step"])

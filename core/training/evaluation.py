@@ -10,12 +10,11 @@ import torch
 from torch import nn
 
 from tunebook.core.console import log
-from tunebook.core.errors import InputError
 from tunebook.core.files import write_json, write_json_lines
 from tunebook.core.hardware import ranks
 from tunebook.core.model.parallel import compute_device, mixed_precision, reshard
-from tunebook.core.report.content import Confusion, Example
 from tunebook.core.training.metrics import format_scores
+from tunebook.core.training.report.content import Confusion, Example
 
 
 @dataclass(frozen=True)
@@ -44,15 +43,6 @@ class Evaluation:
         if self.scores:
             log.info("scores: %s (in %s)", format_scores(self.scores), folder / "eval.json")
         log.info("%d prediction(s) are in %s", len(self.predictions), folder / "predictions.jsonl")
-
-
-def make_output_folder(folder: Path) -> Path:
-    """For `eval` and `predict`, before the work starts."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"--save {folder}: {error.strerror}") from None
-    return folder
 
 
 @contextmanager

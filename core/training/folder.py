@@ -14,9 +14,9 @@ from pathlib import Path
 from tunebook.core.console import log
 from tunebook.core.data.images import is_stray
 from tunebook.core.errors import InputError
+from tunebook.core.files import make_output_folder
 from tunebook.core.hardware import ranks
-from tunebook.core.training.evaluation import make_output_folder
-from tunebook.core.weights.source import ARGS_FILE, read_settings
+from tunebook.core.sources.run_files import ARGS_FILE, read_settings
 
 LOCK_FILE = ".tunebook-run"
 

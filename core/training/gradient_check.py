@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from tunebook.core.errors import RunError, some
+from tunebook.core.console import log
+from tunebook.core.errors import RunError, first_few
 
 
 @contextmanager
@@ -29,6 +30,17 @@ def expect_gradients(model: nn.Module, blocks: Sequence[nn.Module]) -> Iterator[
             cut_off.append(name or "the model")
     if cut_off:
         raise RunError(
-            f"{some(cut_off)} ran with trainable weights but got no gradient. Look for a detach, a no_grad "
+            f"{first_few(cut_off)} ran with trainable weights but got no gradient. Look for a detach, a no_grad "
             "or reentrant recomputation between there and the loss"
         )
+
+
+def report_zero_gradient(loss: float) -> None:
+    """For a first step whose gradients are all zero. That is sound only where the loss is already at its minimum."""
+    if loss == 0:
+        log.warning("the first step's loss and gradients are all zero. If that goes on, nothing is learned")
+        return
+    raise RunError(
+        f"the loss is {loss:.4g}, but every gradient is zero, so nothing would be learned. Look for a saturated "
+        "function, a weight of zero or a frozen layer of zeros between the trainable weights and the loss"
+    )

@@ -2,10 +2,10 @@
 
 import math
 
-from tunebook.core.config import RunConfig
+from tunebook.core.settings import OptimizerSettings
 
 
-def learning_rate(step: int, total_steps: int, config: RunConfig) -> float:
+def learning_rate(step: int, total_steps: int, config: OptimizerSettings) -> float:
     """Steps count from 1, and none has a rate of zero: the warm-up ends at the peak, and the decay starts from it."""
     warmup_steps = math.ceil(round(config.warmup_ratio * total_steps, 6))
     if step <= warmup_steps:

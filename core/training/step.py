@@ -11,18 +11,18 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tunebook.core.config import RunConfig
 from tunebook.core.console import log
-from tunebook.core.data.batches import Batch, MicroBatch, S
-from tunebook.core.errors import InputError, RunError, some
+from tunebook.core.data.samples import Batch, MicroBatch, S
+from tunebook.core.errors import InputError, RunError, first_few
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.ascend import pop_hidden_overflow
-from tunebook.core.model.helpers import unwrap
 from tunebook.core.model.parallel import compute_device, mixed_precision, reshard
 from tunebook.core.model.parameters import trainable_parameters
 from tunebook.core.model.shards import local_part, whole
+from tunebook.core.model.wrappers import unwrap
 from tunebook.core.seeds import derive_seed
-from tunebook.core.training.gradient_check import expect_gradients
+from tunebook.core.settings import OptimizerSettings
+from tunebook.core.training.gradient_check import expect_gradients, report_zero_gradient
 from tunebook.core.training.schedule import learning_rate
 
 FP16_FIRST_SCALE = 2.0**16
@@ -32,7 +32,7 @@ MOST_SKIPS_IN_A_ROW = 25
 
 def build_optimizer(
     model: nn.Module,
-    config: RunConfig,
+    config: OptimizerSettings,
     dtype: torch.dtype,
     *,
     betas: tuple[float, float] = (0.9, 0.999),
@@ -77,7 +77,7 @@ class TrainStep:
         self,
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
-        config: RunConfig,
+        config: OptimizerSettings,
         total_steps: int,
         dtype: torch.dtype,
         *,
@@ -107,6 +107,8 @@ class TrainStep:
         norm = gradient_norm(gradients) / self.counters.loss_scale
         if self._dtype == torch.float16 and self.device.type == "npu" and any(ranks.gather(pop_hidden_overflow())):
             norm = math.inf
+        if unchecked is not None and gradients and norm == 0:
+            report_zero_gradient(loss)
         if math.isfinite(norm) and math.isfinite(loss):
             self._update(gradients, norm, rate * self._rate_factor(batch.step))
         else:
@@ -174,7 +176,7 @@ class TrainStep:
         reshard(self.model)
         weights = trainable_parameters(self.model)
         if unreached := [name for name, weight in weights.items() if not self.optimizer.state.get(weight)]:
-            log.warning("no sample reached these trainable weights, so they are unchanged: %s", some(unreached))
+            log.warning("no sample reached these trainable weights, so they are unchanged: %s", first_few(unreached))
 
 
 def gradient_norm(gradients: Iterable[torch.Tensor]) -> float:

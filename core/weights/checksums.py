@@ -6,7 +6,7 @@ from pathlib import Path
 from tunebook.core.errors import InputError
 from tunebook.core.files import read_json
 from tunebook.core.hardware import ranks
-from tunebook.core.weights.source import CHECKPOINT_FILE
+from tunebook.core.sources.run_files import CHECKPOINT_FILE
 
 
 def find_damage(folder: Path) -> str | None:

@@ -14,11 +14,12 @@ from tunebook.core.files import new_folder, write_json
 from tunebook.core.hardware import ranks
 from tunebook.core.model.lora import adapted_weights, lora_factors, lora_update
 from tunebook.core.model.shards import whole
+from tunebook.core.sources.models import Source
+from tunebook.core.sources.run_files import ARGS_FILE, FORMAT_VERSION, PEFT_FILES, TUNED_FILES
 from tunebook.core.weights.layout import Layout, Piece, base_tensors, is_stored, match_layout, published_layout
 from tunebook.core.weights.load import read_pieces
 from tunebook.core.weights.overlays import Overlay, open_overlays, peft_keys, stored_name, stored_tensors
 from tunebook.core.weights.side_files import copy_side_files
-from tunebook.core.weights.source import ARGS_FILE, FORMAT_VERSION, PEFT_FILES, TUNED_FILES, Source
 from tunebook.core.weights.tensor_files import Fetch, TensorFiles, TensorInfo, write_model_files, write_tensor_files
 
 DEFAULT_SHARD_BYTES = 5 * 2**30

@@ -1,7 +1,6 @@
 """Brings a large model up: built on the meta device, then each rank reads its own slices."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from accelerate import init_empty_weights
@@ -9,31 +8,16 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from tunebook.core.config import RunConfig
 from tunebook.core.console import log, track
-from tunebook.core.errors import InputError, some
-from tunebook.core.files import read_json
+from tunebook.core.errors import InputError, first_few
 from tunebook.core.model.init import initialise_parameters
 from tunebook.core.model.lora import is_lora, reset_lora
 from tunebook.core.model.shards import local_part, local_range
+from tunebook.core.settings import ModelSettings
+from tunebook.core.sources.models import Source
 from tunebook.core.weights.layout import Piece, base_tensors, check_shapes, is_stored, match_layout, overlaps
 from tunebook.core.weights.overlays import load_overlays, stored_name
-from tunebook.core.weights.source import Source
 from tunebook.core.weights.tensor_files import TensorFiles
-
-
-def read_config(folder: Path, *model_types: str) -> dict[str, object]:
-    """The folder's config.json, which must be of one of these model types."""
-    if not (folder / "config.json").is_file():
-        raise InputError(f"{folder} is not a model folder: it has no config.json")
-    config = read_json(folder / "config.json")
-    if config.get("model_type") not in model_types:
-        raise InputError(
-            f"{folder} holds a model of type {config.get('model_type')}; this recipe tunes {' or '.join(model_types)}"
-        )
-    if config.get("quantization_config"):
-        raise InputError(f"{folder} is quantised and cannot be tuned; load the unquantised checkpoint")
-    return dict(config)
 
 
 def build_empty(build: Callable[[PreTrainedConfig], PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
@@ -48,7 +32,7 @@ def load_weights(
     model: PreTrainedModel,
     source: Source,
     device: torch.device,
-    config: RunConfig,
+    config: ModelSettings,
     *,
     embedding_std: float | None = None,
     on_host: bool = False,
@@ -61,9 +45,9 @@ def load_weights(
     layout = match_layout(model, files.tensors)
     check_shapes(layout, {name: info.shape for name, info in files.tensors.items()}, source.folder)
     if unused := sorted(files.tensors.keys() - {piece.name for pieces in layout.values() for piece in pieces}):
-        log.info("the model does not use %s; the export carries them over", some(unused))
+        log.info("the model does not use %s; the export carries them over", first_few(unused))
 
-    _materialise(model, device, on_host)
+    materialise(model, device, on_host)
     tensors = base_tensors(model)
     stored = [name for name in tensors if is_stored(layout[name], files.tensors)]
     for name in track(stored, "loading weights", len(stored)):
@@ -73,7 +57,7 @@ def load_weights(
     overlaid = load_overlays(model, source)
     names = list(model.state_dict())
     if source.tuning and (absent := [name for name in names if is_lora(name) and name not in overlaid]):
-        raise InputError(f"the adapter in {source.name} lacks {some(absent)}")
+        raise InputError(f"the adapter in {source.name} lacks {first_few(absent)}")
 
     lacking = tensors.keys() - stored - overlaid
     missing = [name for name in names if stored_name(name) in lacking]
@@ -90,7 +74,7 @@ def read_pieces(files: TensorFiles, pieces: list[Piece], wanted: range, destinat
         done += len(span)
 
 
-def _materialise(model: nn.Module, device: torch.device, on_host: bool) -> None:
+def materialise(model: nn.Module, device: torch.device, on_host: bool = False) -> None:
     """`to_empty`, which on its own would leave garbage in the buffers and untie tied weights."""
     buffers = dict(model.named_buffers(remove_duplicate=False))
     # Swapping keeps each parameter's identity, and with it the ties.

@@ -11,13 +11,14 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from tunebook.core.errors import InputError, some
+from tunebook.core.errors import InputError, first_few
 from tunebook.core.model.lora import ADAPTER, is_lora
 from tunebook.core.model.parameters import plain_name
 from tunebook.core.model.shards import assign
+from tunebook.core.sources.models import Source
+from tunebook.core.sources.run_files import CHECKPOINT_FILE, PEFT_FILES, TUNED_FILES
 from tunebook.core.weights.checksums import find_damage
 from tunebook.core.weights.layout import published_names
-from tunebook.core.weights.source import CHECKPOINT_FILE, PEFT_FILES, TUNED_FILES, Source
 from tunebook.core.weights.tensor_files import TensorFiles
 
 WEIGHTS_PREFIX = "model/"
@@ -69,14 +70,15 @@ class Overlay:
     """A folder's tensors, by stored name. Each must have a place in `model`."""
 
     def __init__(self, folder: Path, model: nn.Module) -> None:
-        self._checkpoint = CheckpointReader(folder) if (folder / CHECKPOINT_FILE).is_file() else None
-        if self._checkpoint:
-            shapes = {key: shape for key, shape in self._checkpoint.shapes().items() if key.startswith(WEIGHTS_PREFIX)}
+        self._reader: CheckpointReader | TensorFiles
+        if (folder / CHECKPOINT_FILE).is_file():
+            self._reader = CheckpointReader(folder)
+            shapes = {key: shape for key, shape in self._reader.shapes().items() if key.startswith(WEIGHTS_PREFIX)}
             self._keys = {key.removeprefix(WEIGHTS_PREFIX): key for key in shapes}
         else:
             is_peft = (folder / PEFT_FILES[0]).is_file()
-            self._files = TensorFiles([folder / (PEFT_FILES if is_peft else TUNED_FILES)[1]])
-            shapes = {key: info.shape for key, info in self._files.tensors.items()}
+            self._reader = TensorFiles([folder / (PEFT_FILES if is_peft else TUNED_FILES)[1]])
+            shapes = {key: info.shape for key, info in self._reader.tensors.items()}
             # peft itself saves under the names in memory.
             keys = peft_keys(model).items() if is_peft else ()
             names = {key: name for name, ours in keys for key in (ours, _peft_key(name))}
@@ -86,18 +88,18 @@ class Overlay:
         self._tensors = stored_tensors(model)
         fits = {name for name, tensor in self._tensors.items() if tensor.shape == self.shapes.get(name)}
         if misfits := sorted(self.shapes.keys() - fits):
-            raise InputError(f"{folder} does not fit this model: see {some(misfits)}")
+            raise InputError(f"{folder} does not fit this model: see {first_few(misfits)}")
 
     def read(self, name: str) -> torch.Tensor:
-        if not self._checkpoint:
-            return self._files.read(self._keys[name])
+        if isinstance(self._reader, TensorFiles):
+            return self._reader.read(self._keys[name])
         value = torch.empty(self.shapes[name], dtype=torch.float32)
-        self._checkpoint.fill({self._keys[name]: value})
+        self._reader.fill({self._keys[name]: value})
         return value
 
     def load(self) -> None:
-        if self._checkpoint:
-            self._checkpoint.fill({key: self._tensors[name].detach() for name, key in self._keys.items()})
+        if isinstance(self._reader, CheckpointReader):
+            self._reader.fill({key: self._tensors[name].detach() for name, key in self._keys.items()})
         else:
             for name in self._keys:
                 assign(self._tensors[name], self.read(name))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tunebook.core.errors import InputError
-from tunebook.core.weights.source import ARGS_FILE, PEFT_FILES, TUNED_FILES
+from tunebook.core.sources.run_files import ARGS_FILE, PEFT_FILES, TUNED_FILES
 
 SIDE_FILE_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 MODEL_CONFIGS = ("config.json", "generation_config.json")

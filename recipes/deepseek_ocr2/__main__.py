@@ -2,7 +2,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tunebook.core.cli.entry import run_recipe
+from tunebook.core.cli import run_recipe
 
 from .config import Config
 

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from tunebook.core.config import LanguageConfig
+from tunebook.core import LanguageConfig, UsedBy
+
+FREEZING = UsedBy("train", "plan")
+SCORING = UsedBy("train", "eval")
 
 
 @dataclass(frozen=True)
@@ -13,13 +16,13 @@ class Config(LanguageConfig):
     INHERITED = ("prompt", "max_new_tokens", "no_repeat_ngram_size", "unicode_form", "fold_case", "fold_whitespace")
     SCORES: ClassVar = {"cer": "min", "wer": "min", "median_cer": "min", "exact_match": "max"}
 
-    freeze_tokenizer: bool = False
+    freeze_tokenizer: Annotated[bool, FREEZING] = False
     """Freeze the SAM encoder."""
-    freeze_vis_encoder: bool = False
+    freeze_vis_encoder: Annotated[bool, FREEZING] = False
     """Freeze the Qwen2 encoder with its queries, the projector and the view separator."""
-    freeze_decoder: bool = False
+    freeze_decoder: Annotated[bool, FREEZING] = False
     """Freeze the token embedding and the decoder layers."""
-    freeze_head: bool = False
+    freeze_head: Annotated[bool, FREEZING] = False
     """Freeze the final norm and lm_head."""
     lora_rank: int = 0
     """Train LoRA adapters of this rank in the decoder, and nothing else unless --train-part names it; 0 for none."""
@@ -28,25 +31,25 @@ class Config(LanguageConfig):
     """The peak learning rate."""
     attn_impl: Literal["eager", "sdpa"] = "sdpa"
     """The attention kernel. This model does not take flash attention."""
-    log_tps: bool = True
+    log_tps: Annotated[bool, UsedBy("train")] = True
     """Accepted for MindSpeed-MM's command lines. Tokens per second are always logged."""
 
-    prompt: str = "plain"
+    prompt: Annotated[str, UsedBy("train", "eval", "predict", "check")] = "plain"
     """For rows without their own: `plain`, `markdown`, or the text of a prompt."""
     max_new_tokens: int = 2048
     """The most tokens to generate for a page."""
-    no_repeat_ngram_size: int = 0
+    no_repeat_ngram_size: Annotated[int, UsedBy("train", "eval", "predict")] = 0
     """Never generate a run of this many tokens twice (DeepSeek's inference uses about 35); 0 for no ban."""
-    unicode_form: Literal["NFC", "NFKC", "none"] = "NFC"
+    unicode_form: Annotated[Literal["NFC", "NFKC", "none"], SCORING] = "NFC"
     """The Unicode normalisation of both texts before scoring."""
-    fold_case: bool = False
+    fold_case: Annotated[bool, SCORING] = False
     """Ignore case when scoring."""
-    fold_whitespace: bool = False
+    fold_whitespace: Annotated[bool, SCORING] = False
     """Score any run of white space, line breaks included, as one space."""
 
-    images: tuple[Path, ...] = ()
-    """For `predict`: pictures or folders of them, instead of --data-path."""
-    export_format: Literal["same", "transformers"] = "same"
+    images: Annotated[tuple[Path, ...], UsedBy("predict")] = ()
+    """Pictures or folders of them, instead of --data-path."""
+    export_format: Annotated[Literal["same", "transformers"], UsedBy("train", "export")] = "same"
     """The layout of an exported model: the one that was loaded, or transformers' own."""
 
     def __post_init__(self) -> None:

@@ -5,16 +5,10 @@ from typing import Any
 
 import torch
 
-from tunebook.core.data.check import check_data
-from tunebook.core.data.feature_cache import FeatureCache
-from tunebook.core.data.images import Media, image_size, load_image, media_digest
-from tunebook.core.data.records import Records
-from tunebook.core.errors import BadRow, InputError
-from tunebook.core.files import digest
-from tunebook.core.language.samples import STAND_IN, TextSample, join_media, tower_branches
-from tunebook.core.language.tokens import TextEncoder, show_supervised
-from tunebook.core.language.vision_cache import cached_pictures
-from tunebook.core.weights.source import resolve_source
+from tunebook.core import BadRow, InputError, digest
+from tunebook.core.data import FeatureCache, Media, Records, check_data, image_size, load_image, media_digest
+from tunebook.core.sources import resolve_source
+from tunebook.core.vlm import STAND_IN, TextEncoder, TextSample, cached_pictures, join_media
 
 from .config import Config
 from .pages import Page, open_pages
@@ -100,7 +94,6 @@ class Pages:
             tokens=length,
             cut_tokens=len(ids) - length,
             count=length - prompt_length,
-            branches=tower_branches(media),
             notes=(f"was cut to --seq-length {limit}",) * (length < len(ids)),
             input_ids=torch.tensor(ids[:length]),
             supervised=torch.arange(length) >= prompt_length,
@@ -127,10 +120,17 @@ class Pages:
         return self.records.id(index, self.records[index].name)
 
     def show(self, sample: TextSample) -> str:
-        return show_supervised(self.encoder, sample, IMAGE_TOKEN)
+        return self.encoder.show_supervised(sample, IMAGE_TOKEN)
 
     def identify(self, index: int) -> tuple[str, str]:
         return self.id(index), digest([*map(media_digest, self.records[index].images)])
+
+
+def open_splits(config: Config, processor: Any) -> tuple[Pages, Pages | None]:
+    """The training data, and the evaluation data if there is any."""
+    dataset = Pages(open_pages(config.path("data_path"), config), processor, config, training=True)
+    held_out = config.eval_data_path
+    return dataset, Pages(open_pages(held_out, config), processor, config, training=False) if held_out else None
 
 
 def run_check(config: Config) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from tunebook.core.cli.entry import show_command
-from tunebook.core.files import write_json_lines
+from tunebook.core import write_json_lines
+from tunebook.core.cli import show_command
 
 from .config import Config
 

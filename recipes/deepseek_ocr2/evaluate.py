@@ -5,19 +5,16 @@ from typing import Any
 from rapidfuzz.distance import Levenshtein
 from transformers import NoRepeatNGramLogitsProcessor
 
-from tunebook.core.console import log
-from tunebook.core.data.batches import evaluation_batches, gather_by_index
-from tunebook.core.data.records import Records
-from tunebook.core.errors import InputError
-from tunebook.core.language.generate import generate
-from tunebook.core.language.samples import with_stand_in
-from tunebook.core.report.content import WORST_SAMPLES, Example, Stretch
-from tunebook.core.training.evaluation import Evaluation, evaluating, make_output_folder
-from tunebook.core.weights.source import resolve_source
+from tunebook.core import InputError, log
+from tunebook.core.data import Records, evaluation_batches
+from tunebook.core.hardware import ranks
+from tunebook.core.sources import resolve_source
+from tunebook.core.training import Evaluation, Example, evaluating
+from tunebook.core.vlm import Loaded, generate, with_stand_in
 
 from .config import Config
 from .data import Pages
-from .model import Loaded, load_model
+from .model import load_model
 from .pages import Page, open_pages, open_pictures
 from .scoring import Normalisation, compare, loops, summarise
 from .source import load_processor
@@ -50,7 +47,7 @@ def evaluate(loaded: Loaded, dataset: Pages, config: Config, *, scored: bool = T
                     **(compare(prediction, reference or "", normalise) if scored else {}),
                 }
 
-    rows = gather_by_index(rows)
+    rows = ranks.gather_by_index(rows)
     predictions = list(rows.values())
     if capped := sum(row["reached_cap"] for row in predictions):
         log.warning("%d output(s) were cut at --max-new-tokens %d", capped, config.max_new_tokens)
@@ -58,14 +55,14 @@ def evaluate(loaded: Loaded, dataset: Pages, config: Config, *, scored: bool = T
         return Evaluation({}, predictions)
     log.info("scored with %s", normalise)
     wrong = sorted((index for index in rows if rows[index]["cer"]), key=lambda index: -rows[index]["cer"])
-    worst = [_example(dataset.records[index], rows[index], normalise) for index in wrong[:WORST_SAMPLES]]
+    worst = [_example(dataset.records[index], rows[index], normalise) for index in wrong[: Example.SHOWN]]
     return Evaluation(summarise(predictions), predictions, {"normalisation.json": vars(normalise)}, worst)
 
 
 def _example(page: Page, row: dict[str, Any], normalise: Normalisation) -> Example:
     reference, prediction = normalise(row["reference"]), normalise(row["prediction"])
-    missed: list[Stretch] = []
-    written: list[Stretch] = []
+    missed: list[tuple[str, str]] = []
+    written: list[tuple[str, str]] = []
     for edit, start, end, own_start, own_end in Levenshtein.opcodes(reference, prediction).as_list():
         missed.append((reference[start:end], "" if edit == "equal" else "right"))
         written.append((prediction[own_start:own_end], "" if edit == "equal" else "wrong"))
@@ -89,7 +86,7 @@ def _read(config: Config, records: Records[Page], *, scored: bool) -> None:
     source = resolve_source(config, write_tiny)
     processor = load_processor(config, source)
     dataset = Pages(records, processor, config, training=False)
-    folder = make_output_folder(config.path("save"))
+    folder = config.output_folder()
     evaluation = evaluate(load_model(config, source, processor, training=False), dataset, config, scored=scored)
     evaluation.write(folder)
     evaluation.announce(folder)

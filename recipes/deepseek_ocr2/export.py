@@ -5,13 +5,9 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from tunebook.core.console import log
-from tunebook.core.errors import InputError
-from tunebook.core.weights.export import Tuned, export_model, export_tuned_weights
-from tunebook.core.weights.export_verb import plan_export
-from tunebook.core.weights.layout import native_layout
-from tunebook.core.weights.side_files import copy_model_files
-from tunebook.core.weights.source import Source, processor_folder
+from tunebook.core import InputError, log
+from tunebook.core.sources import Source, plan_export
+from tunebook.core.weights import Tuned, copy_model_files, export_model, export_tuned_weights, native_layout
 
 from .config import Config
 from .model import build_model
@@ -28,7 +24,7 @@ def export(
 
     def write_side_files(destination: Path) -> None:
         if not converts:
-            copy_model_files(source.folder, processor_folder(config, source), destination)
+            copy_model_files(source.folder, source.processor_folder(config), destination)
             return
         processor = load_processor(config, source)
         model_config = load_config(source.folder, processor.image_token_id)
@@ -51,7 +47,8 @@ def export(
 def run_export(config: Config) -> None:
     name = "merged" if config.merge else "export"
     source, folder, args = plan_export(config, name if config.export_format == "same" else f"{name}-transformers")
-    model, lora = build_model(config, source, load_processor(config, source).image_token_id)
+    # With the source's adapters only.
+    model, lora = build_model(Config(), source, load_processor(config, source).image_token_id)
     if lora and not config.merge and config.export_format != "same":
         raise InputError("adapters have one format; add --merge to write a whole model in transformers' format")
     export(Tuned.on_disk(model, source), lora, source, folder, config, args)

@@ -2,8 +2,7 @@
 
 from torch import nn
 
-from tunebook.core.model.lora import LORA_GROUP, is_lora
-from tunebook.core.model.parameters import apply_patterns, freeze_groups
+from tunebook.core.model import LORA_GROUP, apply_patterns, freeze_groups, group_of
 
 from .config import Config
 
@@ -21,7 +20,7 @@ LORA_PARAMETERS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 def freeze(model: nn.Module, config: Config) -> None:
-    has_lora = any(is_lora(name) for name, _ in model.named_parameters())
+    has_lora = any(group_of(name, GROUPS) == "lora" for name, _ in model.named_parameters())
     frozen = {
         "tokenizer": config.freeze_tokenizer,
         "vis_encoder": config.freeze_vis_encoder,

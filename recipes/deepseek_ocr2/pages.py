@@ -5,14 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunebook.core.console import log
-from tunebook.core.data.conversations import is_conversation, parse_conversation
-from tunebook.core.data.formats import arrow_files
-from tunebook.core.data.images import Media, files_under, find_media, is_image
-from tunebook.core.data.records import Records
-from tunebook.core.data.rows import Row, Rows, image_rows, open_rows, text_field
-from tunebook.core.data.text_files import read_text
-from tunebook.core.errors import BadRow, InputError, some
+from tunebook.core import BadRow, InputError, first_few, log
+from tunebook.core.data import (
+    Media,
+    Records,
+    Row,
+    Rows,
+    arrow_files,
+    files_under,
+    find_media,
+    image_rows,
+    is_image,
+    open_rows,
+    read_text,
+    text_field,
+)
+from tunebook.core.vlm import is_conversation, parse_conversation
 
 from .config import Config
 from .published import IMAGE_TOKEN
@@ -59,7 +67,7 @@ def open_pictures(paths: Sequence[Path], config: Config, *, needs_text: bool) ->
     rows = image_rows(paths, describe=describe, companions=TEXT_SUFFIXES)
     texts = [file for path in paths if path.is_dir() for file in files_under(path) if file.suffix in TEXT_SUFFIXES]
     if needs_text and (orphans := [str(file) for file in texts if file not in taken]):
-        log.warning("%d text file(s) have no picture and are left out: %s", len(orphans), some(orphans))
+        log.warning("%d text file(s) have no picture and are left out: %s", len(orphans), first_few(orphans))
     return _parse_rows(rows, Path(), config, needs_text, from_folder=True)
 
 

@@ -3,16 +3,15 @@
 from typing import Any
 
 import torch
+from torch import nn
 
-from tunebook.core.language.activations import block_bytes, stack_bytes, trains
-from tunebook.core.language.plan import planned_dtype, report_plan
-from tunebook.core.weights.source import resolve_source
+from tunebook.core.sources import resolve_source
+from tunebook.core.vlm import block_bytes, plan_memory, stack_bytes
 
 from .config import Config
 from .data import PIXELS_PER_PATCH, view_tokens
-from .freeze import freeze
-from .model import build_model, units
-from .published import IMAGE_TOKEN_ID, TILE_SHARE
+from .model import PARTS
+from .published import TILE_SHARE
 from .sam import folded_width
 from .source import load_config
 from .tiny import write_tiny
@@ -22,14 +21,12 @@ MOST_TILES = 6
 
 def run_plan(config: Config) -> None:
     source = resolve_source(config, write_tiny, weights=False)
-    model, _ = build_model(config, source, IMAGE_TOKEN_ID)
-    freeze(model, config)
-    dtype = planned_dtype(config, load_config(source.folder).dtype)
-    report_plan(config, model, units(model), dtype, tower_bytes(model.model.vision_tower, config, dtype))
+    plan_memory(load_config(source.folder), PARTS, config, source, tower_bytes)
 
 
-def tower_bytes(tower: Any, config: Config, dtype: torch.dtype) -> int:
+def tower_bytes(model: Any, config: Config, dtype: torch.dtype) -> int:
     """For pages with a global view and six tiles."""
+    tower = model.model.vision_tower
     sam, encoder = tower.sam_encoder.config, tower.vision_encoder.config
     sam_trains = trains(tower.sam_encoder)
     encoder_block = block_bytes(encoder.hidden_size, 4 * encoder.hidden_size, encoder.intermediate_size, dtype)
@@ -58,3 +55,7 @@ def sam_block_bytes(sam: Any, side: int, dtype: torch.dtype) -> int:
     folded = sam.num_attention_heads * folded_width(sam.hidden_size // sam.num_attention_heads, side, side)
     # The plain queries are kept twice and the output once. The MLP has no gate.
     return block_bytes(sam.hidden_size, 4 * folded + 3 * sam.hidden_size, sam.mlp_dim // 2, dtype)
+
+
+def trains(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())

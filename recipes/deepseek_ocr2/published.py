@@ -8,8 +8,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 from transformers import DeepseekOcr2Config, DeepseekOcr2ImageProcessor, DeepseekOcr2Processor, PreTrainedTokenizerFast
 
-from tunebook.core.errors import InputError
-from tunebook.core.files import read_json
+from tunebook.core import InputError, read_json
 
 MODEL_TYPE = "deepseek_vl_v2"
 IMAGE_TOKEN, IMAGE_TOKEN_ID = "<image>", 128815

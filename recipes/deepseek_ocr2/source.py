@@ -5,11 +5,9 @@ from typing import Any
 
 from transformers import DeepseekOcr2Config, DeepseekOcr2Processor
 
-from tunebook.core.errors import InputError
-from tunebook.core.files import read_json
-from tunebook.core.weights.load import read_config
-from tunebook.core.weights.source import Source, processor_folder
-from tunebook.core.weights.tensor_files import TensorFiles
+from tunebook.core import InputError, read_json
+from tunebook.core.sources import Source, read_config
+from tunebook.core.weights import TensorFiles
 
 from . import published
 from .config import Config
@@ -32,7 +30,7 @@ def load_config(folder: Path, image_token_id: int = published.IMAGE_TOKEN_ID) ->
 
 
 def load_processor(config: Config, source: Source) -> Any:
-    model_config, folder = load_config(source.folder), processor_folder(config, source)
+    model_config, folder = load_config(source.folder), source.processor_folder(config)
     described = read_json(folder / "processor_config.json") if (folder / "processor_config.json").is_file() else {}
     if "image_processor" in described or (folder / "preprocessor_config.json").is_file():
         processor = DeepseekOcr2Processor.from_pretrained(folder)

@@ -10,9 +10,9 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from tunebook.core.language.tokens import byte_tokenizer
-from tunebook.core.model.tiny import draw_tiny_weights, save_tiny
-from tunebook.core.seeds import seeded
+from tunebook.core import seeded
+from tunebook.core.model import draw_tiny_weights, save_tiny
+from tunebook.core.vlm import byte_tokenizer
 
 from .published import ENCODER_ROPE_THETA, IMAGE_TOKEN
 

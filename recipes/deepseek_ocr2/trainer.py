@@ -2,23 +2,19 @@
 
 import torch
 
-from tunebook.core.data.batches import Batches, MicroBatch
-from tunebook.core.language.loss import next_token_loss
-from tunebook.core.language.samples import TextSample, with_stand_in
-from tunebook.core.language.vision_cache import cache_vision
-from tunebook.core.training.run import open_run
-from tunebook.core.training.step import TrainStep, build_optimizer
-from tunebook.core.weights.export import Tuned
-from tunebook.core.weights.source import resolve_source
+from tunebook.core.data import Batches, MicroBatch
+from tunebook.core.sources import resolve_source
+from tunebook.core.training import Evaluation, TrainStep, build_optimizer, open_run
+from tunebook.core.vlm import TextSample, cache_vision, next_token_loss, with_stand_in
+from tunebook.core.weights import Tuned
 
 from . import demo
 from .config import Config
-from .data import Pages
+from .data import open_splits
 from .evaluate import evaluate
 from .export import export
 from .freeze import GROUPS
 from .model import load_model, units
-from .pages import open_pages
 from .source import load_processor
 from .tiny import write_tiny
 
@@ -30,10 +26,7 @@ def train(config: Config) -> None:
             config = run.with_demo_data(demo.write_data, "train.jsonl", "test.jsonl")
         source = resolve_source(config, write_tiny, run.folder)
         processor = load_processor(config, source)
-        dataset = Pages(open_pages(config.path("data_path"), config), processor, config, training=True)
-        held_out = None
-        if config.eval_data_path:
-            held_out = Pages(open_pages(config.eval_data_path, config), processor, config, training=False)
+        dataset, held_out = open_splits(config, processor)
         batches = Batches(dataset, config)
         run.describe(config, source, batches, evaluates=held_out is not None)
 
@@ -46,18 +39,18 @@ def train(config: Config) -> None:
         def loss_sum(micro_batch: MicroBatch[TextSample]) -> torch.Tensor:
             return next_token_loss(model, with_stand_in(micro_batch, dataset.stand_in), loaded.dtype)
 
+        def score() -> Evaluation | None:
+            return evaluate(loaded, held_out, config) if held_out else None
+
         steps_done = run.start(step, GROUPS, loaded.lora, also_keep=loaded.changed)
-        if held_out and run.evaluation_due(steps_done):
-            run.log_evaluation(steps_done, evaluate(loaded, held_out, config))
+        run.evaluate_if_due(steps_done, score)
         for batch in batches.after(steps_done):
             run.log_step(batch, step(batch, loss_sum))
-            if held_out and run.evaluation_due(batch.step):
-                run.log_evaluation(batch.step, evaluate(loaded, held_out, config))
-            if run.save_if_due(batch.step):
+            if run.save_then_evaluate(batch.step, score):
                 return
 
-        args = run.choose_weights()
+        args = run.prepare_export()
         export(Tuned.in_memory(model, loaded.changed), loaded.lora, source, run.export_folder, config, args)
-        run.finish(evaluate(loaded, held_out, config) if held_out else None)
+        run.finish(score())
         if is_demo:
             demo.suggest_next(config)

@@ -4,9 +4,8 @@ from typing import Any
 
 import jinja2
 
-from tunebook.core.data.conversations import Conversation, Message
-from tunebook.core.errors import BadRow, InputError
-from tunebook.core.language.tokens import TextEncoder
+from tunebook.core import BadRow, InputError
+from tunebook.core.vlm import Conversation, TextEncoder
 
 from .turns import Tokens, split_reasoning
 
@@ -78,7 +77,7 @@ class Chat:
         return Tokens(ids, answers, answers[-1].start if conversation.has_answer else len(ids), dropped_reasoning)
 
 
-def _without_reasoning(message: Message) -> Message:
+def _without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
     if message["role"] != "assistant":
         return message
     kept = {key: value for key, value in message.items() if key != "reasoning_content"}

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from tunebook.core.config import LanguageConfig
-from tunebook.core.errors import InputError
+from tunebook.core import InputError, LanguageConfig, UsedBy
+
+FREEZING = UsedBy("train", "plan")
+READING = UsedBy("train", "eval", "predict", "check")
 
 
 @dataclass(frozen=True)
@@ -14,33 +16,33 @@ class Config(LanguageConfig):
     INHERITED = ("thinking", "min_pixels", "max_pixels", "video_fps", "video_max_frames", "max_new_tokens")
     SCORES: ClassVar = {"loss": "min", "exact_match": "max"}
 
-    freeze_vision_encoder: bool = True
+    freeze_vision_encoder: Annotated[bool, FREEZING] = True
     """Freeze the patch embedding, the position table, the vision blocks and their norms."""
-    freeze_projector: bool = True
+    freeze_projector: Annotated[bool, FREEZING] = True
     """Freeze the downsampling and the merger."""
-    freeze_text_decoder: bool = False
+    freeze_text_decoder: Annotated[bool, FREEZING] = False
     """Freeze the token embedding, the decoder layers and lm_head. LoRA always does."""
 
-    thinking: bool = True
+    thinking: Annotated[bool, READING] = True
     """Train and answer in the template's thinking mode. Off, prompts end in /nothink and reasoning is left out."""
-    loss_type: Literal["token", "sample"] = "token"
+    loss_type: Annotated[Literal["token", "sample"], UsedBy("train")] = "token"
     """Whether every supervised token weighs the same, or every sample."""
-    router_aux_loss: float = 0.0
+    router_aux_loss: Annotated[float, UsedBy("train")] = 0.0
     """The weight of the routers' load-balancing loss."""
 
-    min_pixels: int | None = None
+    min_pixels: Annotated[int | None, READING] = None
     """Smaller images and frames are scaled up to this area (default: the processor's limit)."""
-    max_pixels: int | None = None
+    max_pixels: Annotated[int | None, UsedBy(*READING.verbs, "plan")] = None
     """Larger images and frames are scaled down to this area (default: the processor's limit)."""
-    video_fps: float = 2.0
+    video_fps: Annotated[float, READING] = 2.0
     """Frames taken per second of video."""
-    video_max_frames: int = 64
+    video_max_frames: Annotated[int, READING] = 64
     """The most frames of one video. Longer videos are sampled more thinly, over their whole length."""
 
-    question: str | None = None
-    """For `predict`: one question, instead of --data-path."""
-    images: tuple[Path, ...] = ()
-    """For `predict`: the pictures that --question is about."""
+    question: Annotated[str | None, UsedBy("predict")] = None
+    """One question, instead of --data-path."""
+    images: Annotated[tuple[Path, ...], UsedBy("predict")] = ()
+    """The pictures that --question is about."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

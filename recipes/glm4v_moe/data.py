@@ -7,18 +7,10 @@ from typing import Any
 import torch
 from transformers import AutoProcessor
 
-from tunebook.core.data.check import check_data
-from tunebook.core.data.conversations import Conversation, parse_conversation
-from tunebook.core.data.feature_cache import FeatureCache
-from tunebook.core.data.images import Media, media_digest
-from tunebook.core.data.records import Records
-from tunebook.core.data.rows import Row, Rows, open_rows
-from tunebook.core.errors import BadRow, InputError
-from tunebook.core.files import digest
-from tunebook.core.language.samples import STAND_IN, TextSample, join_media, tower_branches
-from tunebook.core.language.tokens import show_supervised
-from tunebook.core.language.vision_cache import cached_pictures
-from tunebook.core.weights.source import Source, processor_folder, resolve_source
+from tunebook.core import BadRow, InputError, digest
+from tunebook.core.data import FeatureCache, Media, Records, Row, Rows, check_data, media_digest, open_rows
+from tunebook.core.sources import Source, resolve_source
+from tunebook.core.vlm import STAND_IN, Conversation, TextSample, cached_pictures, join_media, parse_conversation
 
 from .chat import Chat
 from .config import Config
@@ -32,7 +24,7 @@ CHARACTERS_PER_TOKEN = 4
 
 
 def load_processor(config: Config, source: Source) -> Any:
-    model_config, folder = load_config(source), processor_folder(config, source)
+    model_config, folder = load_config(source), source.processor_folder(config)
     try:
         processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -112,7 +104,6 @@ class Conversations:
             tokens=length,
             cut_tokens=len(tokens.ids) - length,
             count=targets if self._config.loss_type == "token" or not self._training else min(1, targets),
-            branches=tower_branches(media),
             notes=tuple(notes),
             input_ids=torch.tensor(ids),
             supervised=supervised,
@@ -147,7 +138,7 @@ class Conversations:
         return self._sample(STAND_IN, Tokens(ids, [], len(ids)), encoded)
 
     def show(self, sample: TextSample) -> str:
-        return show_supervised(self.chat.encoder, sample, self._processor.image_token)
+        return self.chat.encoder.show_supervised(sample, self._processor.image_token)
 
     def identify(self, index: int) -> tuple[str, str]:
         conversation = self.records[index]
@@ -157,6 +148,13 @@ class Conversations:
 
 def open_conversations(path: Path, processor: Any, config: Config, *, training: bool) -> Conversations:
     return Conversations(open_rows(path), processor, config, training=training)
+
+
+def open_splits(config: Config, source: Source) -> tuple[Conversations, Conversations | None]:
+    """The training data, and the evaluation data if there is any."""
+    processor, held_out = load_processor(config, source), config.eval_data_path
+    dataset = open_conversations(config.path("data_path"), processor, config, training=True)
+    return dataset, open_conversations(held_out, processor, config, training=False) if held_out else None
 
 
 def run_check(config: Config) -> None:

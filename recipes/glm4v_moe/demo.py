@@ -6,8 +6,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from tunebook.core.cli.entry import show_command
-from tunebook.core.files import write_json_lines
+from tunebook.core import write_json_lines
+from tunebook.core.cli import show_command
 
 from .config import Config
 

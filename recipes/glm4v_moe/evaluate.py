@@ -5,20 +5,16 @@ from typing import Any
 
 from rapidfuzz import fuzz
 
-from tunebook.core.data.batches import evaluation_batches, gather_by_index
-from tunebook.core.data.rows import Rows, open_rows
-from tunebook.core.errors import InputError
+from tunebook.core import InputError
+from tunebook.core.data import Rows, evaluation_batches, open_rows
 from tunebook.core.hardware import ranks
-from tunebook.core.language.generate import generate
-from tunebook.core.language.loss import next_token_loss
-from tunebook.core.language.samples import with_stand_in
-from tunebook.core.report.content import WORST_SAMPLES, Example
-from tunebook.core.training.evaluation import Evaluation, evaluating, make_output_folder
-from tunebook.core.weights.source import resolve_source
+from tunebook.core.sources import resolve_source
+from tunebook.core.training import Evaluation, Example, evaluating
+from tunebook.core.vlm import Loaded, generate, next_token_loss, with_stand_in
 
 from .config import Config
 from .data import Conversations, load_processor
-from .model import Loaded, load_model
+from .model import load_model
 from .tiny import write_tiny
 from .turns import split_reasoning
 
@@ -48,7 +44,7 @@ def evaluate(loaded: Loaded, dataset: Conversations, config: Config, *, scored: 
                     "reached_cap": not output.stopped,
                 }
 
-    rows = gather_by_index(rows)
+    rows = ranks.gather_by_index(rows)
     predictions = list(rows.values())
     if not scored:
         return Evaluation({}, predictions)
@@ -62,7 +58,7 @@ def evaluate(loaded: Loaded, dataset: Conversations, config: Config, *, scored: 
     wrong = [index for index, row in rows.items() if row["prediction"] != row["reference"]]
     wrong.sort(key=lambda index: fuzz.ratio(rows[index]["prediction"], rows[index]["reference"]))
     return Evaluation(
-        scores, predictions, worst=[_example(dataset, index, rows[index]) for index in wrong[:WORST_SAMPLES]]
+        scores, predictions, worst=[_example(dataset, index, rows[index]) for index in wrong[: Example.SHOWN]]
     )
 
 
@@ -92,7 +88,7 @@ def run_predict(config: Config) -> None:
 def _answer(config: Config, rows: Rows, *, scored: bool) -> None:
     source = resolve_source(config, write_tiny)
     dataset = Conversations(rows, load_processor(config, source), config, training=False, needs_answer=scored)
-    folder = make_output_folder(config.path("save"))
+    folder = config.output_folder()
     evaluation = evaluate(load_model(config, source, training=False), dataset, config, scored=scored)
     evaluation.write(folder)
     evaluation.announce(folder)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from tunebook.core.data.images import Media, image_size, load_image
-from tunebook.core.errors import BadRow
+from tunebook.core import BadRow
+from tunebook.core.data import Media, image_size, load_image
 
 from .config import Config
 from .video import read_video

@@ -3,28 +3,24 @@
 from typing import Any
 
 import torch
+from torch import nn
 
-from tunebook.core.language.activations import block_bytes, stack_bytes, trains
-from tunebook.core.language.plan import planned_dtype, report_plan
-from tunebook.core.weights.source import resolve_source
+from tunebook.core.sources import resolve_source
+from tunebook.core.vlm import block_bytes, plan_memory, stack_bytes
 
 from .config import Config
-from .freeze import freeze
-from .model import build_model, load_config, units
+from .model import PARTS, load_config
 from .tiny import write_tiny
 
 
 def run_plan(config: Config) -> None:
     source = resolve_source(config, write_tiny, weights=False)
-    model, _ = build_model(config, source)
-    freeze(model, config)
-    dtype = planned_dtype(config, load_config(source).dtype)
-    report_plan(config, model, units(model), dtype, tower_bytes(model.model.visual, config, dtype))
+    plan_memory(load_config(source), PARTS, config, source, tower_bytes)
 
 
-def tower_bytes(tower: Any, config: Config, dtype: torch.dtype) -> int:
+def tower_bytes(model: Any, config: Config, dtype: torch.dtype) -> int:
     """For one image in each sample, as large as --max-pixels and --seq-length allow."""
-    sizes = tower.config
+    tower, sizes = model.model.visual, model.config.vision_config
     patches_per_token = sizes.spatial_merge_size**2
     patches = config.seq_length * patches_per_token
     if config.max_pixels:
@@ -38,3 +34,7 @@ def tower_bytes(tower: Any, config: Config, dtype: torch.dtype) -> int:
     per_patch += sizes.in_channels * sizes.temporal_patch_size * sizes.patch_size**2 * dtype.itemsize
     merger = block_bytes(sizes.out_hidden_size, 0, sizes.intermediate_size, dtype) if trains(tower) else 0
     return int((config.micro_batch_size or 1) * (patches * per_patch + patches // patches_per_token * merger))
+
+
+def trains(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())

@@ -12,8 +12,8 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from tunebook.core.language.tokens import byte_tokenizer
-from tunebook.core.model.tiny import draw_tiny_weights, save_tiny
+from tunebook.core.model import draw_tiny_weights, save_tiny
+from tunebook.core.vlm import byte_tokenizer
 
 from .chat import CONTROL_TOKENS, END_OF_TEXT, STOP_TOKENS
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tunebook.core.data.conversations import Conversation
-from tunebook.core.errors import BadRow
+from tunebook.core import BadRow
+from tunebook.core.vlm import Conversation
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tunebook.core.data.images import MAX_PIXELS, Media
-from tunebook.core.errors import BadRow, InputError
+from tunebook.core import BadRow, InputError
+from tunebook.core.data import Media
+
+MAX_FRAME_PIXELS = 150_000_000
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ def read_video(media: Media, fps: float, most_frames: int, multiple: int = 1) ->
         with open_file() as container:
             stream = container.streams.video[0]
             file_fps = float(stream.average_rate or stream.guessed_rate or 25)
-            if stream.width * stream.height > MAX_PIXELS:
-                raise BadRow(f"the video {name} has frames of more than the limit of {MAX_PIXELS:,} pixels")
+            if stream.width * stream.height > MAX_FRAME_PIXELS:
+                raise BadRow(f"the video {name} has frames of more than the limit of {MAX_FRAME_PIXELS:,} pixels")
             # Headers often misstate the count. Packets that an edit list discards give no frame.
             total = sum(1 for packet in container.demux(stream) if packet.size and not packet.is_discard)
         indices = frame_indices(total, file_fps, fps, most_frames, multiple)

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from tunebook.core.errors import InputError
+from tunebook.core import InputError
 
 METADATA, WEIGHTS = "metadata.json", "pytorch_model.bin"
 VOCABULARIES = ("entity_vocab.jsonl", "entity_vocab.tsv")

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from tunebook.core.config import RunConfig
-from tunebook.core.errors import InputError
+from tunebook.core import InputError, RunConfig, UsedBy
 
 SPECIAL_TOKENS = 4  # <s> question </s></s> passage </s>
 LEAST_PASSAGE_TOKENS = 16
+
+TRAINING = UsedBy("train")
+ANSWERING = UsedBy("train", "eval", "predict")
+READING = UsedBy("train", "eval", "predict", "check")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Config(RunConfig):
     MICRO_BATCH_CAP = 16
     MICRO_BATCH_CAP_ON_CPU = 8  # where attention with dropout keeps its T x T matrices
 
+    data_dir: Annotated[Path | None, UsedBy()] = None  # Questions name no files.
+    seed: Annotated[int, UsedBy(*READING.verbs, "export")] = 42
     lr: float = 3e-5
     """The peak learning rate."""
     lr_schedule: Literal["cosine", "linear", "constant"] = "linear"
@@ -32,52 +37,52 @@ class Config(RunConfig):
     """Processes per rank that prepare samples ahead of the step. Windows are ready before it, so they need none."""
     weight_decay: float = 0.01
     """AdamW's decay. Norms and biases get none."""
-    adam_beta2: float = 0.999
+    adam_beta2: Annotated[float, TRAINING] = 0.999
     """AdamW's second beta."""
-    adam_eps: float = 1e-8
+    adam_eps: Annotated[float, TRAINING] = 1e-8
     """AdamW's epsilon."""
-    bias_correction: bool = True
+    bias_correction: Annotated[bool, TRAINING] = True
     """Correct the bias of AdamW's moments. The published runs did not."""
-    dropout: float | None = None
+    dropout: Annotated[float | None, TRAINING] = None
     """Overrides the model's hidden and attention dropout."""
-    train_questions: int | None = None
+    train_questions: Annotated[int | None, UsedBy("train", "check")] = None
     """Train on this many questions, chosen by the seed, instead of all."""
 
-    seq_length: int = 512
+    seq_length: Annotated[int, READING] = 512
     """Tokens in a window: the question and a stretch of the passage."""
-    doc_stride: int = 128
+    doc_stride: Annotated[int, READING] = 128
     """How many tokens a window advances, up to half of what it holds of the passage."""
-    max_question_length: int = 64
+    max_question_length: Annotated[int, READING] = 64
     """Longer questions are cut to this many tokens, and counted in the log."""
-    negative: bool = True
+    negative: Annotated[bool, UsedBy("train", "check")] = True
     """Also train on the windows of an answerable question that do not hold its answer."""
 
-    entities: bool = True
+    entities: Annotated[bool, READING] = True
     """Give the model the entities that question and passage mention."""
-    mention_candidates: Path | None = None
+    mention_candidates: Annotated[Path | None, READING] = None
     """A JSON file of {article title: {mention: entity title}} (default: match the vocabulary's own titles)."""
-    entity_vocab: Path | None = None
+    entity_vocab: Annotated[Path | None, UsedBy(*READING.verbs, "export")] = None
     """For a RoBERTa warm start: the entities of a new table, which trains."""
-    max_entities: int = 128
+    max_entities: Annotated[int, READING] = 128
     """The most entities in a window."""
-    freeze_entity_table: bool = True
+    freeze_entity_table: Annotated[bool, TRAINING] = True
     """Keep a pretrained entity table as it is."""
 
-    max_answer_length: int = 30
+    max_answer_length: Annotated[int, ANSWERING] = 30
     """The most tokens in a predicted answer."""
-    n_best: int = 20
+    n_best: Annotated[int, ANSWERING] = 20
     """How many spans nbest.json lists for a question."""
-    squad_version: Literal["auto", "1.1", "2.0"] = "auto"
+    squad_version: Annotated[Literal["auto", "1.1", "2.0"], ANSWERING] = "auto"
     """With 2.0 the model may give no answer (auto: if the data has unanswerable questions)."""
-    no_answer_threshold: float = 0.0
+    no_answer_threshold: Annotated[float, ANSWERING] = 0.0
     """With 2.0, give no answer when that outscores the best span by more than this."""
 
-    predictions: Path | None = None
-    """For `eval`: score this file of {question id: answer} instead of a model."""
-    question: str | None = None
-    """For `predict`: one question about --context, instead of --data-path."""
-    context: str | None = None
-    """For `predict`: the passage."""
+    predictions: Annotated[Path | None, UsedBy("eval")] = None
+    """Score this file of {question id: answer} instead of a model."""
+    question: Annotated[str | None, UsedBy("predict")] = None
+    """One question about --context, instead of --data-path."""
+    context: Annotated[str | None, UsedBy("predict")] = None
+    """The passage that --question is about."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

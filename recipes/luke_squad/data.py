@@ -8,15 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tunebook.core.console import log
-from tunebook.core.data.batches import Sample
-from tunebook.core.data.check import SUPERVISED_MARKS, check_data
-from tunebook.core.data.records import Records
-from tunebook.core.errors import InputError
-from tunebook.core.files import digest
-from tunebook.core.hardware.device import to_device
-from tunebook.core.seeds import seeded
-from tunebook.core.weights.source import resolve_source
+from tunebook.core import InputError, digest, log, seeded
+from tunebook.core.data import SUPERVISED_MARKS, Records, Sample, check_data
+from tunebook.core.hardware import to_device
+from tunebook.core.sources import resolve_source
 
 from .config import SPECIAL_TOKENS, Config
 from .features import load_features
@@ -151,6 +146,13 @@ class Windows:
 def open_windows(path: Path, pretrained: Pretrained, config: Config, *, training: bool) -> Windows:
     records = open_questions(path, "offsets" if training else "texts", config.on_bad_row)
     return Windows(records, pretrained, config, training=training)
+
+
+def open_splits(config: Config, pretrained: Pretrained) -> tuple[Windows, Windows | None]:
+    """The training data, and the evaluation data if there is any."""
+    dataset = open_windows(config.path("data_path"), pretrained, config, training=True)
+    held_out = config.eval_data_path
+    return dataset, open_windows(held_out, pretrained, config, training=False) if held_out else None
 
 
 def run_check(config: Config) -> None:

@@ -4,8 +4,8 @@ import random
 from pathlib import Path
 from typing import Any
 
-from tunebook.core.cli.entry import show_command
-from tunebook.core.files import write_json
+from tunebook.core import write_json
+from tunebook.core.cli import show_command
 
 from .config import Config
 

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
-from tunebook.core.data.text_files import read_text
-from tunebook.core.errors import InputError
+from tunebook.core import InputError
+from tunebook.core.data import read_text
 
 from .squad import Mention
 

@@ -9,16 +9,11 @@ from typing import Any
 
 import torch
 
-from tunebook.core.console import log
-from tunebook.core.data.batches import evaluation_batches, gather_by_index
-from tunebook.core.data.records import Records
-from tunebook.core.data.rows import Rows, as_text
-from tunebook.core.data.text_files import read_text
-from tunebook.core.errors import BadRow, InputError, RunError, some
-from tunebook.core.files import digest
-from tunebook.core.report.content import WORST_SAMPLES, Example, Stretch
-from tunebook.core.training.evaluation import Evaluation, evaluating, make_output_folder
-from tunebook.core.weights.source import find_run_folder, read_settings, resolve_source
+from tunebook.core import BadRow, InputError, RunError, digest, first_few, log
+from tunebook.core.data import Records, Rows, as_text, evaluation_batches, read_text
+from tunebook.core.hardware import ranks
+from tunebook.core.sources import resolve_source
+from tunebook.core.training import Evaluation, Example, evaluating
 
 from .config import Config
 from .data import Windows
@@ -42,7 +37,7 @@ def evaluate(loaded: Loaded, dataset: Windows, config: Config, *, scored: bool =
                 results[window.index] = decode_window(
                     window, context, logits[:, row], config.max_answer_length, config.n_best
                 )
-    return answer_questions(list(gather_by_index(results).values()), dataset, config, scored=scored)
+    return answer_questions(list(ranks.gather_by_index(results).values()), dataset, config, scored=scored)
 
 
 def answer_questions(results: Sequence[WindowResult], dataset: Windows, config: Config, *, scored: bool) -> Evaluation:
@@ -82,7 +77,7 @@ def answer_questions(results: Sequence[WindowResult], dataset: Windows, config: 
     wrong = sorted(
         (number for number, row in enumerate(rows) if row["f1"] < 100), key=lambda number: rows[number]["f1"]
     )
-    return Evaluation(scores, rows, files, [_example(dataset.records[n], rows[n]) for n in wrong[:WORST_SAMPLES]])
+    return Evaluation(scores, rows, files, [_example(dataset.records[n], rows[n]) for n in wrong[: Example.SHOWN]])
 
 
 def _example(question: Question, row: dict[str, Any]) -> Example:
@@ -91,7 +86,7 @@ def _example(question: Question, row: dict[str, Any]) -> Example:
     gold = range(0) if gold_start is None else range(gold_start, gold_start + len(answers[0]))
     predicted = range(row["start"] or 0, row["end"] or 0)
     edges = sorted({0, gold.start, gold.stop, predicted.start, predicted.stop, len(question.context)})
-    passage: list[Stretch] = [
+    passage: list[tuple[str, str]] = [
         (question.context[start:end], "right" if start in gold else "wrong" if start in predicted else "")
         for start, end in pairwise(edges)
     ]
@@ -116,7 +111,7 @@ def score_file(path: Path, records: Records[Question]) -> Evaluation:
     if len(missing) == len(gold):
         raise InputError(f"{path} answers none of the questions in {records.path}: their ids differ")
     if missing:
-        log.warning("%d question(s) have no prediction and score 0: %s", len(missing), some(missing))
+        log.warning("%d question(s) have no prediction and score 0: %s", len(missing), first_few(missing))
     rows = [{"id": name, "prediction": answers.get(name), "reference": gold[name]} for name in gold]
     return Evaluation(score_predictions(gold, answers) | {"missing": len(missing)}, rows)
 
@@ -127,7 +122,7 @@ def run_eval(config: Config) -> None:
     records = open_questions(config.path("eval_data_path"), "texts", config.on_bad_row)
     if config.predictions:
         evaluation = score_file(config.predictions, records)
-        evaluation.write(make_output_folder(config.path("save")))
+        evaluation.write(config.output_folder())
         evaluation.announce(config.path("save"), shown=0)
     else:
         _answer(config, records, scored=True)
@@ -146,15 +141,14 @@ def run_predict(config: Config) -> None:
 
 def _answer(config: Config, records: Records[Question], *, scored: bool) -> None:
     source = resolve_source(config, write_tiny)
-    run = find_run_folder(source.name)
-    trained_with = read_settings(run).get("mention_candidates") if run else None
+    trained_with = source.trained_with("mention_candidates")
     if trained_with and config.entities and not config.mention_candidates:
         log.warning(
             "this model was trained with --mention-candidates %s; without them, titles are matched", trained_with
         )
     pretrained = describe_pretrained(config, source)
     dataset = Windows(records, pretrained, config, training=False)
-    folder = make_output_folder(config.path("save"))
+    folder = config.output_folder()
     evaluation = evaluate(load_model(config, source, pretrained, training=False), dataset, config, scored=scored)
     evaluation.write(folder)
     evaluation.announce(folder)

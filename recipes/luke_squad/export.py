@@ -4,9 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tunebook.core.console import log
-from tunebook.core.weights.export import save_model
-from tunebook.core.weights.export_verb import plan_export
+from tunebook.core import log, save_model
+from tunebook.core.sources import plan_export
 
 from .config import Config
 from .model import Loaded, load_model

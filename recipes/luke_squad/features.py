@@ -13,10 +13,8 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from tunebook.core.console import log, track
-from tunebook.core.data.records import Records
-from tunebook.core.errors import some
-from tunebook.core.files import cache_folder, digest, read_json, write_json, write_once
+from tunebook.core import cached_folder, digest, first_few, log, read_json, track, write_json
+from tunebook.core.data import Records
 
 from .config import SPECIAL_TOKENS, Config
 from .entities import Linker, read_candidates
@@ -49,9 +47,11 @@ def load_features(records: Records[Question], pretrained: Pretrained, config: Co
         (config.seq_length, config.doc_stride, config.max_question_length),
         uses_entities and (pretrained.entity_vocabulary, candidates),
     )
-    folder = cache_folder() / "windows" / key
+    built = False
 
     def build(partial: Path) -> None:
+        nonlocal built
+        built = True
         linker = Linker(pretrained.entity_vocabulary, candidates)
         builder = _Builder(pretrained.plain_tokenizer, linker if uses_entities else None, config)
         for index in track(range(len(records)), f"building windows for {records.path.name}", len(records)):
@@ -60,9 +60,9 @@ def load_features(records: Records[Question], pretrained: Pretrained, config: Co
             np.save(partial / f"{name}.npy", np.frombuffer(values, dtype=np.int32).reshape(-1, WIDTHS[name]))
         write_json(partial / "warnings.json", builder.warnings())
 
-    if folder.exists():
+    folder = cached_folder("windows", key, build)
+    if not built:
         log.info("using the cached windows of %s", records.path)
-    write_once(folder, build)
     for warning in read_json(folder / "warnings.json"):
         log.warning("%s: %s", records.path, warning)
     return Features(**{name: np.load(folder / f"{name}.npy") for name in WIDTHS})
@@ -138,7 +138,7 @@ class _Builder:
     def warnings(self) -> list[str]:
         lines = [f"{number} {what}" for what, number in self._counts.items()]
         if self._linker and (titles := sorted(self._linker.unknown_titles)):
-            lines.append(f"{len(titles)} entities are not in the vocabulary and were left out: {some(titles)}")
+            lines.append(f"{len(titles)} entities are not in the vocabulary and were left out: {first_few(titles)}")
         if self._linker and (articles := sorted(self._linker.unknown_articles)):
-            lines.append(f"{len(articles)} article(s) are not in --mention-candidates: {some(articles)}")
+            lines.append(f"{len(articles)} article(s) are not in --mention-candidates: {first_few(articles)}")
         return lines

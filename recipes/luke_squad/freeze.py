@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from tunebook.core.model.parameters import apply_patterns, freeze_groups
+from tunebook.core.model import apply_patterns, freeze_groups
 
 from .config import Config
 from .pretrained import Pretrained

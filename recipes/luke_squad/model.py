@@ -8,17 +8,10 @@ from torch import nn
 from torch.nn import functional
 from transformers import LukeForQuestionAnswering
 
-from tunebook.core.console import log
-from tunebook.core.errors import InputError, some
-from tunebook.core.hardware.device import resolve_device
-from tunebook.core.hardware.dtype import resolve_dtype
-from tunebook.core.model.helpers import enable_recompute
-from tunebook.core.model.init import initialise_parameters
-from tunebook.core.model.parameters import group_of
-from tunebook.core.seeds import seeded
-from tunebook.core.weights.load import build_empty
-from tunebook.core.weights.overlays import load_overlays
-from tunebook.core.weights.source import Source
+from tunebook.core import InputError, first_few, initialise_parameters, log, resolve_device, resolve_dtype, seeded
+from tunebook.core.model import enable_recompute, group_of
+from tunebook.core.sources import Source
+from tunebook.core.weights import build_empty, load_overlays
 
 from .config import Config
 from .freeze import ENTITY_QUERIES, GROUPS
@@ -74,7 +67,7 @@ def _load_base(model: nn.Module, source: Source) -> set[str]:
     weights |= {name: weights[word_query].clone() for name, word_query in copies.items()}
     weights = {name: value.float().contiguous() for name, value in weights.items() if name in wanted}
     if misfits := [name for name, value in weights.items() if value.shape != wanted[name].shape]:
-        raise InputError(f"{source.name}: the shapes of {some(misfits)} differ from what its config asks for")
+        raise InputError(f"{source.name}: the shapes of {first_few(misfits)} differ from what its config asks for")
     return set(model.load_state_dict(weights, strict=False, assign=True).missing_keys)
 
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers.models.luke.modeling_luke import LukeSelfAttention
 
-from tunebook.core.hardware.device import to_device
+from tunebook.core.hardware import to_device
 
 SHORTEST_SHARE = 0.9  # of a grid's longest window
 

@@ -11,13 +11,10 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, LukeConfig, LukeTokenizer
 
-from tunebook.core.console import log
-from tunebook.core.data.text_files import read_text
-from tunebook.core.errors import InputError
-from tunebook.core.files import digest, read_json, write_json
-from tunebook.core.weights.load import read_config
-from tunebook.core.weights.source import Source, find_run_folder, local_or_downloaded, processor_folder, read_settings
-from tunebook.core.weights.tensor_files import TensorFiles
+from tunebook.core import InputError, digest, log, read_json, write_json
+from tunebook.core.data import read_text
+from tunebook.core.sources import Source, find_source, read_config
+from tunebook.core.weights import TensorFiles
 
 from . import archive
 from .config import Config
@@ -115,7 +112,7 @@ def _load_tokenizer(folder: Path) -> Any:
 
 
 def _from_luke(config: Config, source: Source) -> Pretrained:
-    tokenizer = _load_tokenizer(processor_folder(config, source))
+    tokenizer = _load_tokenizer(source.processor_folder(config))
     path = source.folder / ENTITY_FILE
     vocabulary = (
         parse_vocabulary(read_text(path), str(path)) if path.is_file() else getattr(tokenizer, "entity_vocab", {})
@@ -127,7 +124,7 @@ def _from_luke(config: Config, source: Source) -> Pretrained:
 
 def _from_archive(config: Config, source: Source) -> Pretrained:
     with archive.open_members(source.folder, [archive.METADATA, *archive.VOCABULARIES]) as files:
-        texts = {name: file.read().decode("utf-8-sig") for name, file in files.items()}
+        texts = {name: read_text(source.folder / name, file) for name, file in files.items()}
     vocabulary_name = next((name for name in archive.VOCABULARIES if name in texts), None)
     if archive.METADATA not in texts or not vocabulary_name:
         raise InputError(f"{source.folder} needs {archive.METADATA} and {' or '.join(archive.VOCABULARIES)}")
@@ -139,11 +136,11 @@ def _from_archive(config: Config, source: Source) -> Pretrained:
             f"{source.folder}: {archive.METADATA} lacks model_config.bert_model_name ({error!r})"
         ) from None
 
-    folder = processor_folder(config, source)
+    folder = source.processor_folder(config)
     if folder == source.folder:
         # The hub has since moved RoBERTa under its publisher's name.
         moved = base_name in ("roberta-base", "roberta-large")
-        folder = local_or_downloaded(f"FacebookAI/{base_name}" if moved else base_name, weights=False)
+        folder = find_source(f"FacebookAI/{base_name}" if moved else base_name, weights=False).folder
     architecture = {key: settings[key] for key in ARCHITECTURE_KEYS if settings.get(key) is not None}
     architecture.setdefault("entity_emb_size", architecture.get("hidden_size"))
     return Pretrained(
@@ -156,8 +153,7 @@ def _from_archive(config: Config, source: Source) -> Pretrained:
 
 
 def _from_roberta(config: Config, source: Source) -> Pretrained:
-    run = find_run_folder(source.name) if source.overlays else None
-    path = config.entity_vocab or (read_settings(run).get("entity_vocab") if run else None)
+    path = config.entity_vocab or (source.trained_with("entity_vocab") if source.overlays else None)
     vocabulary = new_vocabulary(parse_vocabulary(read_text(Path(path)), str(path)) if path else {})
     if path and len(vocabulary) == len(SPECIAL_ENTITIES):
         raise InputError(f"--entity-vocab: {path} lists no entities")
@@ -173,7 +169,7 @@ def _from_roberta(config: Config, source: Source) -> Pretrained:
         entity_emb_size=NEW_TABLE_WIDTH,
         use_entity_aware_attention=bool(path),
     )
-    tokenizer = _load_tokenizer(processor_folder(config, source))
+    tokenizer = _load_tokenizer(source.processor_folder(config))
     return Pretrained(model_config, tokenizer, vocabulary, DEFAULT_MENTION_LENGTH, warm_start=True)
 
 

@@ -8,10 +8,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
 
-from tunebook.core.data.formats import lower_keys
-from tunebook.core.data.records import Records
-from tunebook.core.data.rows import Row, Rows, as_text, open_rows, text_field
-from tunebook.core.errors import BadRow, InputError
+from tunebook.core import BadRow, InputError
+from tunebook.core.data import Records, Row, Rows, as_text, lower_keys, open_rows, text_field
 
 # What each use needs of a row's answers.
 Need = Literal["offsets", "texts", "nothing"]

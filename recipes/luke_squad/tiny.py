@@ -6,9 +6,8 @@ from pathlib import Path
 from tokenizers import pre_tokenizers
 from transformers import LukeConfig, LukeModel, LukeTokenizer
 
-from tunebook.core.files import write_json
-from tunebook.core.model.tiny import save_tiny
-from tunebook.core.seeds import seeded
+from tunebook.core import seeded, write_json
+from tunebook.core.model import save_tiny
 
 from .demo import CARGOES, FACTS, PORTS, SEAS
 from .entities import new_vocabulary

@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from tunebook.core.data.batches import Batches, MicroBatch
-from tunebook.core.model.parallel import replicate
-from tunebook.core.training.run import open_run
-from tunebook.core.training.step import TrainStep, build_optimizer
-from tunebook.core.weights.source import resolve_source
+from tunebook.core.data import Batches, MicroBatch
+from tunebook.core.model import replicate
+from tunebook.core.sources import resolve_source
+from tunebook.core.training import Evaluation, TrainStep, build_optimizer, open_run
 
 from . import demo
 from .config import Config
-from .data import Window, open_windows
+from .data import Window, open_splits
 from .evaluate import evaluate
 from .export import export
 from .freeze import GROUPS, freeze
@@ -32,10 +31,7 @@ def train(config: Config) -> None:
             config = run.with_demo_data(demo.write_data, "train.json", "test.json")
         source = resolve_source(config, write_tiny, run.folder)
         pretrained = describe_pretrained(config, source)
-        dataset = open_windows(config.path("data_path"), pretrained, config, training=True)
-        held_out = None
-        if config.eval_data_path:
-            held_out = open_windows(config.eval_data_path, pretrained, config, training=False)
+        dataset, held_out = open_splits(config, pretrained)
         if config.squad_version == "auto" and dataset.has_unanswerable:
             config = replace(config, squad_version="2.0")
         batches = Batches(dataset, config, padded=True)
@@ -60,18 +56,18 @@ def train(config: Config) -> None:
             inputs, targets = dataset.collate(micro_batch.samples, step.device)
             return span_loss(span_logits(inputs), targets)
 
+        def score() -> Evaluation | None:
+            return evaluate(loaded, held_out, config) if held_out else None
+
         steps_done = run.start(step, GROUPS, also_keep=loaded.changed)
-        if held_out and run.evaluation_due(steps_done):
-            run.log_evaluation(steps_done, evaluate(loaded, held_out, config))
+        run.evaluate_if_due(steps_done, score)
         for batch in batches.after(steps_done):
             run.log_step(batch, step(batch, loss_sum))
-            if held_out and run.evaluation_due(batch.step):
-                run.log_evaluation(batch.step, evaluate(loaded, held_out, config))
-            if run.save_if_due(batch.step):
+            if run.save_then_evaluate(batch.step, score):
                 return
 
-        export(loaded, pretrained, run.export_folder, config, run.choose_weights())
-        run.finish(evaluate(loaded, held_out, config) if held_out else None)
+        export(loaded, pretrained, run.export_folder, config, run.prepare_export())
+        run.finish(score())
         if is_demo:
             demo.suggest_next(config)
 

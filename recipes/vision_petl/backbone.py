@@ -10,9 +10,9 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification, PreTrainedModel
 
-from tunebook.core.errors import InputError, some
-from tunebook.core.model.helpers import set_attention
-from tunebook.core.weights.load import read_config
+from tunebook.core import InputError, first_few
+from tunebook.core.model import set_attention
+from tunebook.core.sources import read_config
 
 # Where each architecture keeps its blocks, below the base model.
 BLOCKS = {"vit": "layers", "dinov2": "encoder.layer"}
@@ -84,7 +84,7 @@ def load_backbone(folder: Path, classes: list[str], attention: str) -> tuple[Pre
         transformers.logging.set_verbosity(verbosity)
 
     if misfits := sorted(name for name, *_ in report["mismatched_keys"] if not name.startswith(HEAD)):
-        raise InputError(f"{folder}: the shapes of {some(misfits)} differ from what its config asks for")
+        raise InputError(f"{folder}: the shapes of {first_few(misfits)} differ from what its config asks for")
     if not keeps_head:
         nn.init.zeros_(model.classifier.weight)
         nn.init.zeros_(model.classifier.bias)

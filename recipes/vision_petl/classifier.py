@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from PIL import Image
 
-from tunebook.core.data.images import load_image, upright_rgb
-from tunebook.core.training.evaluation import evaluating
-from tunebook.core.weights.source import find_source
+from tunebook.core.data import load_image
+from tunebook.core.sources import find_source
+from tunebook.core.training import evaluating
 
 from .config import Config
 from .data import Preprocessor
@@ -28,7 +28,7 @@ class Classifier:
 
     def logits(self, images: Sequence[str | Path | Image.Image]) -> torch.Tensor:
         """[images, classes], in one batch."""
-        pictures = [upright_rgb(item) if isinstance(item, Image.Image) else load_image(Path(item)) for item in images]
+        pictures = [load_image(item if isinstance(item, Image.Image) else Path(item)) for item in images]
         with evaluating(self.model, self._loaded.dtype) as device:
             return self.model(torch.stack([*map(self._preprocess, pictures)]).to(device)).logits.float().cpu()
 

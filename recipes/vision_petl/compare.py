@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import signal
 import statistics
 import subprocess
 import sys
@@ -9,21 +10,13 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.table import Table
-
-from tunebook.core.cli.launch import wait_passing_signals
-from tunebook.core.config import flag
-from tunebook.core.console import as_text, log
-from tunebook.core.errors import InputError, RunError
-from tunebook.core.files import read_json, write_json
-from tunebook.core.training.folder import claim_folder
-from tunebook.core.training.metrics import read_metrics
-from tunebook.core.weights.source import FORMAT_VERSION
+from tunebook.core import InputError, RunError, format_table, log, read_json, write_json
+from tunebook.core.training import claim_folder
 
 from .config import Config
 from .methods import METHODS, choose_methods
 
+FORMAT_VERSION = 1
 NOT_IN_PROTOCOL = ("config", "save", "method", "size", "stop_at_step")
 STAGING = ("data_url", "checkpoint_url", "train_url", "pre_command", "post_command")  # done once, around them all
 
@@ -31,6 +24,8 @@ STAGING = ("data_url", "checkpoint_url", "train_url", "pre_command", "post_comma
 def run_compare(config: Config) -> None:
     """Each method is a run of its own, in a process of its own, so that it resumes and its peak memory is its own."""
     config.path("data_path")
+    if config.stop_at_step:
+        log.warning("`compare` does not use --stop-at-step")
     entries = list(config.method or METHODS)
     sizes = {entry: config.size if any(choose_methods([entry]).values()) else () for entry in entries}
     for entry in entries:
@@ -59,7 +54,7 @@ def _settle_protocol(config: Config, folder: Path) -> Path:
     path, recorded = folder / "protocol.json", protocol | {"size": list(config.size)}
     if path.exists() and any(folder.glob("*/args.json")):
         earlier = read_json(path)
-        if changed := [flag(name) for name in earlier if earlier[name] != recorded.get(name)]:
+        if changed := ["--" + name.replace("_", "-") for name in earlier if earlier[name] != recorded.get(name)]:
             raise InputError(f"the comparison in {folder} used another {', '.join(changed)}. Use a new --save")
     write_json(path, recorded)
     return path
@@ -68,7 +63,7 @@ def _settle_protocol(config: Config, folder: Path) -> Path:
 def _train(protocol: Path, run: Path, flags: list[str]) -> None:
     recipe = str(Path(__file__).resolve().parent)
     command = [sys.executable, "-P", "-m", "tunebook", recipe, "--config", str(protocol), "--save", str(run), *flags]
-    if status := wait_passing_signals(subprocess.Popen(command)):
+    if status := _wait_passing_signals(subprocess.Popen(command)):
         error = RunError(f"the run in {run} ended with status {status}; the same command resumes the comparison")
         error.status = status
         raise error
@@ -76,8 +71,18 @@ def _train(protocol: Path, run: Path, flags: list[str]) -> None:
         raise InputError("compare needs held-out pictures: give --eval-data-path, or a --val-ratio above 0")
 
 
+def _wait_passing_signals(child: subprocess.Popen[bytes]) -> int:
+    """Waits for a job in another process, which gets any SIGTERM. Returns its status as a shell would."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
+    try:
+        status = child.wait()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return status if status >= 0 else 128 - status
+
+
 def _result(entry: str, run: Path) -> dict[str, Any]:
-    steps = [line for line in read_metrics(run / "metrics.jsonl") if "loss" in line]
+    steps = [line for line in map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines()) if "loss" in line]
     counts, settings = read_json(run / "parameters.json"), read_json(run / "args.json")["settings"]
     return {
         "method": entry,
@@ -99,12 +104,8 @@ def _table(results: list[dict[str, Any]]) -> str:
         "train_seconds": ".0f",
         "peak_memory_gib": ".2f",
     }
-    table = Table("method", *columns, box=box.MARKDOWN)
-    for column in table.columns[1:]:
-        column.justify = "right"
-    for result in results:
-        table.add_row(result["method"], *(format(result[name], style) for name, style in columns.items()))
-    return as_text(table)
+    rows = [[row["method"], *(format(row[name], style) for name, style in columns.items())] for row in results]
+    return format_table(["method", *columns], rows, markdown=True)
 
 
 def _plot(results: list[dict[str, Any]], path: Path) -> None:

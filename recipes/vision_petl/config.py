@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from tunebook.core.config import RunConfig
-from tunebook.core.errors import InputError
+from tunebook.core import InputError, RunConfig, UsedBy
 
 DEFAULT_EPOCHS = 10
+TRAINING = UsedBy("train")
+RUNNING = UsedBy("train", "eval", "predict")
 
 
 @dataclass(frozen=True)
@@ -28,19 +29,20 @@ class FreezeConfig:
 class Config(RunConfig):
     USUAL_CHECKPOINTS = ("facebook/dinov2-small", "google/vit-base-patch16-224-in21k")
     SCORES: ClassVar = {"top1": "max", "top5": "max", "mean_class_top1": "max", "loss": "min"}
+    OWN_VERBS: ClassVar = {"compare": "train"}
     MICRO_BATCH_CAP_ON_CPU = 4  # more is hardly faster there, and takes much more memory
 
-    method: tuple[str, ...] = ()
+    method: Annotated[tuple[str, ...], TRAINING] = ()
     """linear, full, bitfit, adapter, adaptformer, lora (the default), prefix, prompt, prompt-shallow, ssf, side or
     utuning. Several combine, each with an optional size: `lora:4 adapter:8`. `compare` runs each on its own."""
-    size: tuple[int, ...] = ()
+    size: Annotated[tuple[int, ...], TRAINING] = ()
     """The rank, width or length: one for all blocks, or one per block, where 0 leaves that block alone."""
-    freeze_cfg: FreezeConfig = field(default_factory=FreezeConfig)
+    freeze_cfg: Annotated[FreezeConfig, TRAINING] = field(default_factory=FreezeConfig)
     """Freezing by backbone and head, on top of the method's own choice. Training wins over freezing."""
 
     lr: float | None = None  # type: ignore[assignment]
     """The peak learning rate (default: the method's own; the lowest, if there are several)."""
-    head_lr: float | None = None
+    head_lr: Annotated[float | None, TRAINING] = None
     """The classifier's peak learning rate (default: --lr for `linear`, else 0.001)."""
     epochs: int | None = None
     """Passes over the data, when --train-iters is not given (default: 10)."""
@@ -50,28 +52,28 @@ class Config(RunConfig):
     """Samples per rank at a time in evaluation and prediction."""
     weight_decay: float = 1e-4
     """AdamW's decay. Norms and biases get none."""
-    attn_impl: Literal["eager", "sdpa"] = "sdpa"
+    attn_impl: Annotated[Literal["eager", "sdpa"], RUNNING] = "sdpa"
     """The attention kernel."""
-    augment: bool = True
+    augment: Annotated[bool, TRAINING] = True
     """Crop and mirror training pictures at random."""
-    eval_each_epoch: bool = True
+    eval_each_epoch: Annotated[bool, TRAINING] = True
     """Evaluate after every epoch, not only the last."""
     eval_first: bool = False
     """Evaluate before the first step. A new classifier scores at chance."""
 
-    val_ratio: float = 0.2
+    val_ratio: Annotated[float, TRAINING] = 0.2
     """The share of each class to hold out, when the data brings no evaluation split; 0 holds out nothing."""
-    samples_per_class: int | None = None
+    samples_per_class: Annotated[int | None, TRAINING] = None
     """Train on at most this many pictures of each class, chosen by the seed."""
-    cache_gib: float = 20.0
+    cache_gib: Annotated[float, TRAINING] = 20.0
     """The size limit for cached features of a frozen backbone; 0 turns the cache off."""
 
-    images: tuple[Path, ...] = ()
-    """For `predict`: pictures or folders of them, instead of --data-path."""
-    top_k: int = 5
+    images: Annotated[tuple[Path, ...], UsedBy("predict")] = ()
+    """Pictures or folders of them, instead of --data-path."""
+    top_k: Annotated[int, RUNNING] = 5
     """How many classes each prediction lists."""
-    merge: bool = False
-    """For `export`: fold the tuned weights into a plain transformers classifier."""
+    merge: Annotated[bool, UsedBy("export")] = False
+    """Fold the tuned weights into a plain transformers classifier."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

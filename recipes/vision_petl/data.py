@@ -10,17 +10,9 @@ import torch
 from PIL import Image
 from torchvision.transforms import InterpolationMode, v2
 
-from tunebook.core.console import log
-from tunebook.core.data.batches import Sample
-from tunebook.core.data.check import SUPERVISED_MARKS, check_data
-from tunebook.core.data.feature_cache import FeatureCache
-from tunebook.core.data.images import load_image, media_digest
-from tunebook.core.data.records import Records
-from tunebook.core.errors import BadRow, InputError, some
-from tunebook.core.files import digest
-from tunebook.core.seeds import seeded
-from tunebook.core.weights.load import read_config
-from tunebook.core.weights.source import Source, processor_folder, resolve_source
+from tunebook.core import BadRow, InputError, digest, first_few, log, seeded
+from tunebook.core.data import SUPERVISED_MARKS, FeatureCache, Records, Sample, check_data, load_image, media_digest
+from tunebook.core.sources import Source, read_config, resolve_source
 
 from .backbone import BLOCKS, load_processor
 from .config import Config
@@ -43,7 +35,7 @@ class Preprocessor:
 
     def __init__(self, config: Config, source: Source) -> None:
         patch_size: Any = read_config(source.folder, *BLOCKS).get("patch_size", 16)
-        self.processor = load_processor(processor_folder(config, source))
+        self.processor = load_processor(source.processor_folder(config))
         self.blank = self(Image.new("RGB", (64, 64)))
         self.tokens = self.blank[0].numel() // patch_size**2 + 1
         crop = v2.RandomResizedCrop(self.blank.shape[1:], CROP_AREA, interpolation=InterpolationMode.BICUBIC)
@@ -112,7 +104,7 @@ def by_class(records: Records[Picture]) -> dict[str, list[int]]:
 def open_held_out(path: Path, classes: list[str], preprocess: Preprocessor, config: Config) -> Pictures:
     records = open_pictures(find_splits(path)[1] or path, config)
     if unknown := [name for name in by_class(records) if name not in classes]:
-        raise InputError(f"{records.path} has classes that training does not have: {some(unknown)}")
+        raise InputError(f"{records.path} has classes that training does not have: {first_few(unknown)}")
     return Pictures(records, range(len(records)), classes, preprocess)
 
 
@@ -159,7 +151,7 @@ def run_check(config: Config) -> None:
         counts = {name: len(indices) for name, indices in by_class(records).items()} if len(records) else {}
         log.info("%s: %s", records.path, ", ".join(f"{name} {count}" for name, count in counts.items()))
         if classes and (unknown := [name for name in counts if name not in classes]):
-            records.problems.append(f"{records.path} has classes that training does not have: {some(unknown)}")
+            records.problems.append(f"{records.path} has classes that training does not have: {first_few(unknown)}")
         classes.extend(name for name in counts if name not in classes)
         return Pictures(records, range(len(records)), list(classes), preprocess)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from tunebook.core.cli.entry import show_command
+from tunebook.core.cli import show_command
 
 from .config import Config
 

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from tunebook.core.data.batches import evaluation_batches, gather_by_index
-from tunebook.core.data.rows import image_rows
-from tunebook.core.errors import InputError
-from tunebook.core.report.content import WORST_SAMPLES, Confusion, Example
-from tunebook.core.training.evaluation import Evaluation, evaluating, make_output_folder
-from tunebook.core.weights.source import resolve_source
+from tunebook.core import InputError
+from tunebook.core.data import evaluation_batches, image_rows
+from tunebook.core.hardware import ranks
+from tunebook.core.sources import resolve_source
+from tunebook.core.training import Confusion, Evaluation, Example, evaluating
 
 from .config import Config
 from .data import NO_LABEL, Pictures, Preprocessor, open_held_out
@@ -41,13 +40,13 @@ def evaluate(loaded: Loaded, dataset: Pictures, config: Config, *, scored: bool 
                     order = logits.argsort(descending=True, stable=True).tolist()
                     loss = -logits.log_softmax(dim=0)[sample.label].item()
                     rows[sample.index] |= {"reference_rank": order.index(sample.label) + 1, "loss": loss}
-    rows = gather_by_index(rows)
+    rows = ranks.gather_by_index(rows)
     if not scored:
         return Evaluation({}, list(rows.values()))
     wrong = sorted(
         (index for index in rows if rows[index]["reference_rank"] > 1), key=lambda index: -rows[index]["loss"]
     )
-    worst = [_example(dataset.picture(index), rows[index]) for index in wrong[:WORST_SAMPLES]]
+    worst = [_example(dataset.picture(index), rows[index]) for index in wrong[: Example.SHOWN]]
     return replace(score(list(rows.values()), loaded.classes), worst=worst)
 
 
@@ -100,7 +99,7 @@ def _classify(config: Config, *, scored: bool) -> None:
         else:
             records = open_pictures(config.path("data_path"), config, labelled=False)
         dataset = Pictures(records, range(len(records)), classes, preprocess)
-    folder = make_output_folder(config.path("save"))
+    folder = config.output_folder()
     evaluation = evaluate(load_model(config, source, classes, choice), dataset, config, scored=scored)
     evaluation.write(folder)
     evaluation.announce(folder)

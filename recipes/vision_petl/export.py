@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from tunebook.core.console import log
-from tunebook.core.errors import InputError
-from tunebook.core.weights.export import Tuned, export_tuned_weights, save_model
-from tunebook.core.weights.export_verb import plan_export
+from tunebook.core import InputError, log, save_model
+from tunebook.core.sources import plan_export
+from tunebook.core.weights import Tuned, export_tuned_weights
 
 from .backbone import Backbone
 from .config import Config

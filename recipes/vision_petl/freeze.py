@@ -2,9 +2,8 @@
 
 from torch import nn
 
-from tunebook.core.errors import InputError
-from tunebook.core.model.lora import LORA_GROUP
-from tunebook.core.model.parameters import apply_patterns, freeze_groups, group_of, matches
+from tunebook.core import InputError
+from tunebook.core.model import LORA_GROUP, apply_patterns, freeze_groups, group_of, matches
 
 from .backbone import HEAD
 from .config import Config, Parts

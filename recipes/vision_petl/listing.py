@@ -4,14 +4,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunebook.core.console import log
-from tunebook.core.data.formats import arrow_files
-from tunebook.core.data.images import Media, files_under, find_media, is_image, is_stray
-from tunebook.core.data.records import Records
-from tunebook.core.data.rows import Row, Rows, as_text, image_rows, open_rows
-from tunebook.core.data.text_files import read_text
-from tunebook.core.errors import BadRow, InputError, some
-from tunebook.core.files import file_digest
+from tunebook.core import BadRow, InputError, first_few, log
+from tunebook.core.data import (
+    Media,
+    Records,
+    Row,
+    Rows,
+    arrow_files,
+    as_text,
+    files_under,
+    find_media,
+    image_rows,
+    is_image,
+    is_stray,
+    open_rows,
+    read_text,
+)
 
 from .config import Config
 
@@ -44,7 +52,7 @@ def open_pictures(path: Path, config: Config, *, labelled: bool = True) -> Recor
     if path.is_dir() and not arrow_files(path):
         rows, folder = _class_folders(path) if labelled else image_rows([path]), Path()
     elif path.suffix.lower() == ".txt":
-        rows = Rows.from_values(path, _list_file(path), file_digest(path), "line")
+        rows = Rows.from_values(path, _list_file(path), unit="line")
         folder = config.data_dir or path.parent
     elif is_image(path) and not labelled:
         rows, folder = image_rows([path]), Path()
@@ -78,9 +86,9 @@ def _class_folders(root: Path) -> Rows:
     if not classes:
         raise InputError(f"{root} has no class folders")
     if loose := [entry.name for entry in sorted(root.iterdir()) if is_image(entry) and not is_stray(entry)]:
-        raise InputError(f"{root} has pictures outside its class folders: {some(loose)}")
+        raise InputError(f"{root} has pictures outside its class folders: {first_few(loose)}")
     if empty := [folder.name for folder in classes if not any(map(is_image, files_under(folder)))]:
-        log.warning("these folders of %s hold no pictures, so they are no classes: %s", root, some(empty))
+        log.warning("these folders of %s hold no pictures, so they are no classes: %s", root, first_few(empty))
     return image_rows(classes, root, lambda image: {"label": image.relative_to(root).parts[0]})
 
 

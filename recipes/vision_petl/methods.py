@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from tunebook.core.errors import InputError
+from tunebook.core import InputError
 
 from . import tuners
 from .backbone import Backbone

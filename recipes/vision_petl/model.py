@@ -7,15 +7,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from tunebook.core.errors import InputError, some
-from tunebook.core.hardware.device import resolve_device
-from tunebook.core.hardware.dtype import resolve_dtype
-from tunebook.core.model.helpers import enable_recompute
-from tunebook.core.model.init import initialise_parameters
-from tunebook.core.seeds import seeded
-from tunebook.core.weights.load import read_config
-from tunebook.core.weights.overlays import load_overlays, stored_name
-from tunebook.core.weights.source import BASE_KEY, Source
+from tunebook.core import InputError, first_few, initialise_parameters, resolve_device, resolve_dtype, seeded
+from tunebook.core.model import enable_recompute
+from tunebook.core.sources import Source, read_config
+from tunebook.core.weights import load_overlays, stored_name
 
 from .backbone import BLOCKS, HEAD, Backbone, load_backbone, own_classes
 from .config import Config
@@ -69,12 +64,11 @@ def load_model(config: Config, source: Source, classes: list[str], choice: Choic
 
     overlaid = load_overlays(model, source)
     if source.overlays and (absent := sorted(added - overlaid)):
-        raise InputError(f"{source.name} lacks {some(absent)}")
+        raise InputError(f"{source.name} lacks {first_few(absent)}")
     lacking = [name for name in model.state_dict() if stored_name(name) in set(missing) - overlaid]
     initialised = initialise_parameters(model, config.init_strategy, lacking, seed=config.seed)
 
     if config.recompute:
         enable_recompute(model)
-    base = source.tuning[BASE_KEY] if source.tuning else source.name
-    tuning = {BASE_KEY: base, "methods": choice, "classes": classes}
+    tuning = {"base_model_name_or_path": source.base_name, "methods": choice, "classes": classes}
     return Loaded(model.to(device), dtype, classes, choice, tuning, added | overlaid | {*map(stored_name, initialised)})

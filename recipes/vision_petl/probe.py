@@ -4,13 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from tunebook.core.data.batches import MicroBatch
-from tunebook.core.data.feature_cache import Entry, FeatureCache
-from tunebook.core.data.images import media_digest
-from tunebook.core.hardware.device import to_device
-from tunebook.core.model.parameters import trainable_parameters
-from tunebook.core.training.evaluation import evaluating
-from tunebook.core.weights.source import Source
+from tunebook.core.data import FeatureCache, MicroBatch, media_digest
+from tunebook.core.hardware import to_device
+from tunebook.core.sources import Source
+from tunebook.core.training import evaluating
 
 from .backbone import HEAD
 from .config import Config
@@ -23,11 +20,12 @@ DROPOUT_SETTINGS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "drop
 def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Pictures | None], config: Config) -> None:
     """Fills the cache before step 1, for each dataset without augmentation. Every rank must call this."""
     model = loaded.model
-    only_head = all(name.startswith(HEAD) for name in [*trainable_parameters(model), *loaded.changed])
+    trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    only_head = all(name.startswith(HEAD) for name in [*trainable, *loaded.changed])
     if not (only_head and config.cache_gib) or any(getattr(model.config, name, 0) for name in DROPOUT_SETTINGS):
         return
 
-    def compute(micro_batch: MicroBatch[PictureSample]) -> list[Entry]:
+    def compute(micro_batch: MicroBatch[PictureSample]) -> list[dict[str, torch.Tensor]]:
         pictures = [to_device(sample.inputs, model.device) for sample in micro_batch.samples]
         return [{"features": row} for row in backbone_features(loaded, pictures)]
 

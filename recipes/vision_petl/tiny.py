@@ -4,7 +4,7 @@ from pathlib import Path
 
 from transformers import ViTConfig, ViTImageProcessor, ViTModel
 
-from tunebook.core.model.tiny import draw_tiny_weights, save_tiny
+from tunebook.core.model import draw_tiny_weights, save_tiny
 
 
 def write_tiny(folder: Path) -> None:

@@ -1,27 +1,24 @@
 """Training, top to bottom. Every rank runs all of it."""
 
-from dataclasses import replace
-
 import torch
 from torch.nn import functional
 
-from tunebook.core.data.batches import Batches, MicroBatch
-from tunebook.core.errors import InputError
-from tunebook.core.model.parallel import replicate
-from tunebook.core.training.run import open_run
-from tunebook.core.training.step import TrainStep, build_optimizer
-from tunebook.core.weights.source import Source, resolve_source
+from tunebook.core import InputError
+from tunebook.core.data import Batches, MicroBatch
+from tunebook.core.model import replicate
+from tunebook.core.sources import resolve_source
+from tunebook.core.training import Evaluation, TrainStep, build_optimizer, open_run
 
 from . import demo
 from .backbone import HEAD, Backbone
 from .class_token import skip_unread_tokens
-from .config import DEFAULT_EPOCHS, Config
+from .config import Config
 from .data import NO_LABEL, PictureSample, Preprocessor, open_splits
+from .defaults import settle_defaults, settle_methods
 from .evaluate import evaluate
 from .export import export
 from .freeze import GROUPS, freeze
-from .methods import METHODS, Choice, choose_methods, default_rate
-from .model import Logits, load_model, tuned_setup
+from .model import Logits, load_model
 from .probe import cache_features, collate
 from .tiny import write_tiny
 
@@ -39,7 +36,14 @@ def train(config: Config) -> None:
         choice = settle_methods(config, source, dataset.classes)
         config, head_factor = settle_defaults(config, choice)
         batches = Batches(dataset, config)
-        run.describe(config, source, batches, evaluates=held_out is not None, identity={"--method": choice})
+        run.describe(
+            config,
+            source,
+            batches,
+            evaluates=held_out is not None,
+            evaluates_each_epoch=config.eval_each_epoch,
+            identity={"--method": choice},
+        )
 
         loaded = load_model(config, source, dataset.classes, choice)
         model = loaded.model
@@ -57,39 +61,17 @@ def train(config: Config) -> None:
             inputs, labels = collate(loaded, dataset, micro_batch)
             return functional.cross_entropy(logits(inputs), labels, ignore_index=NO_LABEL, reduction="sum")
 
+        def score() -> Evaluation | None:
+            return evaluate(loaded, held_out, config) if held_out else None
+
         steps_done = run.start(step, GROUPS, loaded.tuning, also_keep=loaded.changed)
-        if held_out and run.evaluation_due(steps_done):
-            run.log_evaluation(steps_done, evaluate(loaded, held_out, config))
+        run.evaluate_if_due(steps_done, score)
         for batch in batches.after(steps_done):
             run.log_step(batch, step(batch, loss_sum))
-            if held_out and run.evaluation_due(batch.step, also=batch.ends_epoch and config.eval_each_epoch):
-                run.log_evaluation(batch.step, evaluate(loaded, held_out, config))
-            if run.save_if_due(batch.step):
+            if run.save_then_evaluate(batch.step, score):
                 return
 
-        export(loaded, preprocess, run.export_folder, run.choose_weights())
-        run.finish(evaluate(loaded, held_out, config) if held_out else None)
+        export(loaded, preprocess, run.export_folder, run.prepare_export())
+        run.finish(score())
         if is_demo:
             demo.suggest_next(config)
-
-
-def settle_methods(config: Config, source: Source, classes: list[str]) -> Choice:
-    """The flags' methods, or those of a loaded run, which then goes on with the same classes."""
-    if not source.tuning:
-        return choose_methods(config.method, config.size)
-    tuned_classes, choice = tuned_setup(source)
-    if tuned_classes != classes or (config.method and choose_methods(config.method, config.size) != choice):
-        raise InputError(
-            f"{source.name} was tuned with {choice} on {len(tuned_classes)} classes, and can only go on with the same. "
-            "Load its backbone instead, or its `export --merge`"
-        )
-    return choice
-
-
-def settle_defaults(config: Config, choice: Choice) -> tuple[Config, float]:
-    """The config with the methods' defaults filled in, and the head's learning rate as a multiple of --lr."""
-    lr = default_rate(choice) if config.lr is None else config.lr
-    usual_head_lr = lr if list(choice) == ["linear"] else METHODS["linear"].lr
-    head_lr = usual_head_lr if config.head_lr is None else config.head_lr
-    epochs = None if config.train_iters else config.epochs or DEFAULT_EPOCHS
-    return replace(config, lr=lr, head_lr=head_lr, epochs=epochs), head_lr / lr if lr else 0.0

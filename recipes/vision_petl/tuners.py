@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.vit.modeling_vit import eager_attention_forward
 
-from tunebook.core.errors import InputError
+from tunebook.core import InputError
 
 from .backbone import Backbone
 

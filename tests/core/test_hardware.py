@@ -9,7 +9,7 @@ from tunebook.core.cli.command import doctor
 from tunebook.core.cli.launch import plan_launch
 from tunebook.core.errors import InputError
 from tunebook.core.hardware import device, dtype
-from tunebook.core.model import helpers
+from tunebook.core.model import attention
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -117,8 +117,8 @@ def test_the_doctor_passes_on_an_accelerator(accelerator, capsys):
     ],
 )
 def test_flash_attention_is_taken_where_it_can_run(monkeypatch, installed, capability, compute, expected):
-    monkeypatch.setattr(helpers, "is_flash_attn_2_available", lambda: installed)
+    monkeypatch.setattr(attention, "is_flash_attn_2_available", lambda: installed)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert helpers.resolve_attention("auto", CUDA, compute) == expected
-    assert helpers.resolve_attention("auto", CPU, compute) == "sdpa"
+    assert attention.resolve_attention("auto", CUDA, compute) == expected
+    assert attention.resolve_attention("auto", CPU, compute) == "sdpa"
     assert device.process_group_backend(CUDA) == "cpu:gloo,cuda:nccl"

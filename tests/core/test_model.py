@@ -5,15 +5,24 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import distributed, nn
-from transformers import CLIPVisionConfig, LlamaConfig, LlamaForCausalLM, LlavaConfig, LlavaForConditionalGeneration
+from transformers import (
+    CLIPVisionConfig,
+    LlamaConfig,
+    LlamaForCausalLM,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
-from tunebook.core.errors import InputError
+from tunebook.core.errors import InputError, RunError
 from tunebook.core.hardware import ranks
+from tunebook.core.model.attention import set_attention
 from tunebook.core.model.conv3d import patch_conv3d
-from tunebook.core.model.helpers import delegate, language_backbone, set_attention
 from tunebook.core.model.init import STRATEGIES, initialise_parameters, looks_uninitialised
-from tunebook.core.model.parallel import shard
-from tunebook.core.model.parameters import apply_patterns, count_parameters, trainable_parameters
+from tunebook.core.model.parameters import apply_patterns, count_parameters, set_storage_dtypes, trainable_parameters
+from tunebook.core.model.wrappers import delegate, language_backbone
+from tunebook.core.vlm.sharding import shard
 
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -128,6 +137,17 @@ def test_the_language_backbone_under_wrappers(group_of_one):
     sharded = llava()
     shard(sharded, [sharded.model.language_model], torch.device("cpu"), torch.bfloat16)
     assert language_backbone(sharded) is sharded.model.language_model and "FSDP" in type(sharded).__name__
+
+
+def test_a_private_name_that_is_gone_is_an_error(monkeypatch):
+    model = llava()
+    del model._keep_in_fp32_modules_strict
+    monkeypatch.delattr(PreTrainedModel, "_keep_in_fp32_modules_strict")
+    with pytest.raises(RunError, match="has no _keep_in_fp32_modules_strict"):
+        set_storage_dtypes(model.requires_grad_(False), torch.bfloat16)
+    monkeypatch.delattr(PreTrainedConfig, "_attn_implementation")
+    with pytest.raises(RunError, match="has no _attn_implementation"):
+        set_attention(model.config, "eager")
 
 
 def test_delegation():

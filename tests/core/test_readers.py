@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pyarrow
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,10 +13,10 @@ from PIL import Image
 
 from tests.helpers import noise, write_lines
 from tunebook.core.data import formats, images
-from tunebook.core.data.conversations import parse_conversation
 from tunebook.core.data.records import Records
 from tunebook.core.data.rows import open_rows
 from tunebook.core.errors import BadRow, InputError
+from tunebook.core.vlm.conversations import parse_conversation
 
 texts = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), max_size=12)
 tables = st.lists(st.fixed_dictionaries({"image": st.just("a b.png"), "text": texts}), min_size=1, max_size=5)
@@ -105,6 +106,34 @@ def test_a_saved_dataset_with_embedded_images(tmp_path):
             stream.write(table)
     (tmp_path / "state.json").write_text(json.dumps({"_data_files": [{"filename": name} for name in names]}))
     assert read_all(tmp_path) == rows and parse_conversation(rows[1], tmp_path).media == [("image", data)]
+
+
+def test_parquet_is_unpacked_once_and_mapped(tmp_path, monkeypatch):
+    rows = [{"n": n, "text": f"{n:04000}", "kind": "ab"[n % 2]} for n in range(5000)]
+    table = pyarrow.Table.from_pylist(rows)
+    table = table.set_column(2, "kind", table["kind"].dictionary_encode())
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=999)
+    assert read_all(tmp_path / "a.parquet") == rows
+    monkeypatch.delattr(pyarrow.parquet, "ParquetFile")
+    before, again = pyarrow.total_allocated_bytes(), open_rows(tmp_path / "a.parquet")
+    assert pyarrow.total_allocated_bytes() - before < table.nbytes / 100
+    assert again[4321] == rows[4321] and again.where(4321).endswith("a.parquet, row 4322")
+
+
+def test_a_damaged_parquet_file_or_an_unusable_cache_is_named(tmp_path, monkeypatch):
+    (tmp_path / "a.parquet").write_bytes(b"PAR1 and then nothing")
+    with pytest.raises(InputError, match=r"a\.parquet: cannot be read"):
+        open_rows(tmp_path / "a.parquet")
+    monkeypatch.setenv("TUNEBOOK_CACHE", str(tmp_path / "a.parquet"))
+    with pytest.raises(InputError, match="TUNEBOOK_CACHE"):
+        open_rows(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
+def test_a_wrong_byte_far_into_a_file_gets_its_line(tmp_path, ending):
+    (tmp_path / "a.csv").write_bytes(ending.join([b"a,b", *[b"1,2"] * 9000, b"1,caf\xe9", b"3,4"]))
+    with pytest.raises(InputError, match="line 9002: not UTF-8"):
+        open_rows(tmp_path / "a.csv", ["a"])
 
 
 def test_every_conversation_form_is_the_same_conversation(tmp_path):

@@ -15,11 +15,12 @@ from torch import nn
 from transformers import get_scheduler
 
 from tunebook.core import console
-from tunebook.core.config import RunConfig
-from tunebook.core.data import parcel
-from tunebook.core.data.batches import Batch, Batches, MicroBatch, Sample
-from tunebook.core.data.dealing import Order, deal
+from tunebook.core.data import shared_memory
+from tunebook.core.data.batches import Batches
+from tunebook.core.data.samples import Batch, MicroBatch, Sample
+from tunebook.core.data.sampling import Order, assign_to_ranks
 from tunebook.core.errors import InputError, RunError
+from tunebook.core.settings import RunConfig
 from tunebook.core.training.metrics import MetricsLog
 from tunebook.core.training.schedule import learning_rate
 from tunebook.core.training.step import TrainStep, build_optimizer
@@ -55,7 +56,9 @@ def test_each_epoch_has_every_sample_once(samples, size, seed):
     mode=st.sampled_from(["in order", "packed", "padded"]),
 )
 def test_dealing_gives_each_sample_once_and_all_ranks_as_many_passes(costs, world, size, mode):
-    shares = deal(range(len(costs)), world, size, None if mode == "in order" else costs, padded=mode == "padded")
+    shares = assign_to_ranks(
+        range(len(costs)), world, size, None if mode == "in order" else costs, padded=mode == "padded"
+    )
     assert sorted(index for share in shares for part in share for index in part) == list(range(len(costs)))
     assert {len(share) for share in shares} == {math.ceil(len(costs) / world / size)}
     assert max(len(part) for share in shares for part in share) <= size
@@ -63,9 +66,9 @@ def test_dealing_gives_each_sample_once_and_all_ranks_as_many_passes(costs, worl
 
 def test_dealing_balances_cost():
     costs = [9, 8, 1, 2]
-    assert deal(range(4), 2, 2, None) == [[[0, 1]], [[2, 3]]]
-    assert deal(range(4), 2, 2, costs) == [[[0, 2]], [[1, 3]]]
-    assert deal(range(4), 1, 2, costs, padded=True) == [[[0, 1], [3, 2]]]
+    assert assign_to_ranks(range(4), 2, 2, None) == [[[0, 1]], [[2, 3]]]
+    assert assign_to_ranks(range(4), 2, 2, costs) == [[[0, 2]], [[1, 3]]]
+    assert assign_to_ranks(range(4), 1, 2, costs, padded=True) == [[[0, 1], [3, 2]]]
 
 
 def make_step(model, dtype=torch.float32, blocks=(), **settings):
@@ -124,6 +127,15 @@ def test_the_first_step_checks_that_gradients_arrive(capsys):
     run(lambda: blocks[1](0 * blocks[0](torch.ones(2))).sum())
     step.warn_of_unreached_weights()
     assert "unchanged: 2.weight, 2.bias" in capsys.readouterr().out
+
+
+def test_a_first_step_with_gradients_of_zero_everywhere_ends_the_run(capsys):
+    model = nn.Linear(2, 2)
+    with pytest.raises(RunError, match="the loss is 30, but every gradient is zero"):
+        make_step(model)[1](lambda: 30 * torch.tanh(model(torch.ones(2)).sum() + 1000))
+    model.zero_grad()
+    make_step(model)[1](lambda: 0 * model(torch.ones(2)).sum())
+    assert "loss and gradients are all zero" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("terminal", [True, False])
@@ -208,8 +220,8 @@ def test_a_worker_delivers_a_step_unchanged_and_in_one_block():
 
 
 def test_a_delivered_block_is_freed_without_the_garbage_collector():
-    rest, block = parcel.wrap([torch.ones(3)])
+    rest, block = shared_memory.wrap([torch.ones(3)])
     alive = weakref.ref(block)
-    parcel.unwrap(rest, block)
+    shared_memory.unwrap(rest, block)
     del block
     assert alive() is None

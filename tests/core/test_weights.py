@@ -5,12 +5,12 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2MoeConfig
 
 from tests.helpers import changed_tensors, read_json
-from tunebook.core.config import RunConfig
 from tunebook.core.errors import InputError
-from tunebook.core.language.tokens import byte_tokenizer
+from tunebook.core.settings import RunConfig
+from tunebook.core.sources.models import find_run_folder, find_source
+from tunebook.core.vlm.tokens import byte_tokenizer
 from tunebook.core.weights.export import save_model
 from tunebook.core.weights.load import build_empty, load_weights
-from tunebook.core.weights.source import find_run_folder, find_source
 
 CPU = torch.device("cpu")
 

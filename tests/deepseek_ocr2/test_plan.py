@@ -6,7 +6,7 @@ from transformers import DeepseekOcr2ForConditionalGeneration
 
 from tests.activation_memory import peak_activation_bytes
 from tests.helpers import noise, read_json, write_lines
-from tunebook.core.weights.source import find_source
+from tunebook.core.sources.models import find_source
 from tunebook.recipes.deepseek_ocr2.config import Config
 from tunebook.recipes.deepseek_ocr2.data import Pages
 from tunebook.recipes.deepseek_ocr2.model import load_model

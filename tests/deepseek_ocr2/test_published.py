@@ -8,8 +8,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.helpers import changed_tensors, read_json, tensors
 from tunebook.core.model.parameters import count_parameters
+from tunebook.core.sources.models import Source, find_source
 from tunebook.core.weights.layout import published_layout
-from tunebook.core.weights.source import Source, find_source
 from tunebook.recipes.deepseek_ocr2 import trainer
 from tunebook.recipes.deepseek_ocr2.config import Config
 from tunebook.recipes.deepseek_ocr2.data import Pages

@@ -12,10 +12,10 @@ import torch
 
 from tunebook.core.hardware import ranks
 from tunebook.core.model.shards import local_part
+from tunebook.core.sources.models import find_source
 from tunebook.core.training.checkpoints import Checkpoints
 from tunebook.core.training.step import TrainStep, build_optimizer
 from tunebook.core.weights.export import Tuned
-from tunebook.core.weights.source import find_source
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.export import export, run_export
 from tunebook.recipes.glm4v_moe.model import load_model

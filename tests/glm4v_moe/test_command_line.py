@@ -6,9 +6,11 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
+from torch.distributed.checkpoint import FileSystemWriter
 
 from tests.helpers import (
     ROOT,
@@ -232,6 +234,29 @@ def test_a_damaged_checkpoint_falls_back_on_the_one_before(glm, job, plain, tmp_
     printed = glm(job, "--save", run)
     assert "step-5 is damaged" in printed and "resuming after step 4" in printed
     assert steps(run) == steps(plain) and not changed_tensors(run / "export", plain / "export")
+
+
+def test_checksums_cover_files_of_any_name(glm, job, tmp_path, monkeypatch):
+    planned = FileSystemWriter.prepare_global_plan
+
+    def renamed(self, plans):
+        return [replace(plan, storage_data=replace(plan.storage_data, prefix="part")) for plan in planned(self, plans)]
+
+    monkeypatch.setattr(FileSystemWriter, "prepare_global_plan", renamed)
+    glm(job, "--stop-at-step", 1, "--save", tmp_path)
+    assert read_json(tmp_path / "checkpoints/step-1/checkpoint.json")["files"].keys() == {".metadata", "part0.distcp"}
+
+
+def test_a_failing_evaluation_does_not_cost_the_checkpoint(glm, job, plain, chats, tmp_path):
+    picture, row = tmp_path / "0-0.png", read_lines(chats)[0]
+    picture.write_text("no picture")
+    flags = [*job, "--eval-data-path", write_lines(tmp_path / "rows.jsonl", [row]), "--no-eval-first"]
+    flags += ["--eval-interval", 2, "--save-interval", 2, "--save", tmp_path / "run"]
+    assert "0-0.png is broken" in glm.refuses(flags)
+    shutil.copy(chats.parent / picture.name, picture)
+    assert "resuming after step 2" in glm(flags)
+    assert [line["step"] for line in read_lines(tmp_path / "run/metrics.jsonl") if "eval/loss" in line] == [2, 4, 5]
+    assert steps(tmp_path / "run") == steps(plain)
 
 
 def test_a_full_disk_keeps_the_checkpoint_before(glm, job, plain, tmp_path):

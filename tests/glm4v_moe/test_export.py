@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from tests.glm4v_moe import stock
 from tests.helpers import changed_tensors, read_json, read_lines, steps, tensors
 from tunebook.core.model.parameters import count_parameters
+from tunebook.core.sources.models import Source
 from tunebook.core.weights.overlays import CheckpointReader
-from tunebook.core.weights.source import Source
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.freeze import GROUPS, freeze
 from tunebook.recipes.glm4v_moe.model import build_model
@@ -67,6 +67,11 @@ def test_training_on_two_ranks_exports_the_merged_model(glm, job, base, tmp_path
         expected = PeftModel.from_pretrained(stock.load(base)[0], run / "adapter").merge_and_unload()
         torch.testing.assert_close(stock.load(run / "export")[0].state_dict(), expected.state_dict())
         assert "model.language_model.layers.1.mlp.experts.0.up_proj.weight" in changed_tensors(base, run / "export")
+
+
+def test_export_adds_no_adapters_whatever_the_flags_say(glm, base, tmp_path):
+    assert "does not use" in glm("export", "--load", base, "--lora-rank", 4, "--save", tmp_path)
+    assert not changed_tensors(base, tmp_path)
 
 
 def test_an_adapter_trains_on(glm, lora, job, base, tmp_path):

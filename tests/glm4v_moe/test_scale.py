@@ -17,13 +17,13 @@ from transformers import AutoModelForImageTextToText
 from tests.activation_memory import peak_activation_bytes
 from tests.helpers import command_line, noise, read_json, torchrun, write_lines
 from tunebook.core.data.rows import open_rows
-from tunebook.core.model.parallel import shard
 from tunebook.core.model.parameters import set_storage_dtypes
 from tunebook.core.model.shards import local_range
+from tunebook.core.sources.models import Source, find_source
+from tunebook.core.vlm.sharding import shard
 from tunebook.core.weights import export
 from tunebook.core.weights.layout import base_tensors, match_layout, overlaps, published_layout
 from tunebook.core.weights.load import build_empty
-from tunebook.core.weights.source import Source, find_source
 from tunebook.core.weights.tensor_files import TensorFiles, TensorInfo, write_model_files
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.data import Conversations

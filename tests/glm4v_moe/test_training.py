@@ -7,10 +7,11 @@ from transformers import AutoProcessor
 
 from tests.glm4v_moe import stock
 from tests.helpers import assert_same_training, changed_tensors, predictions, read_json, read_lines, steps, tensors
-from tunebook.core.data.dealing import Order, deal
 from tunebook.core.data.rows import open_rows
-from tunebook.core.language.loss import next_token_loss, packed_inputs
-from tunebook.core.weights.source import find_source
+from tunebook.core.data.sampling import Order, assign_to_ranks
+from tunebook.core.sources.models import find_source
+from tunebook.core.vlm.inputs import packed_inputs
+from tunebook.core.vlm.loss import next_token_loss
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.data import Conversations
 from tunebook.recipes.glm4v_moe.model import load_model
@@ -44,7 +45,7 @@ def runs(glm, job, chats, tmp_path_factory):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("loss_type", ["token", "sample"])
 def test_packed_logits_loss_and_gradients_equal_the_stock_models(base, chats, attention, loss_type, monkeypatch):
-    monkeypatch.setattr("tunebook.core.language.loss.LOGITS_PER_CHUNK_ON_CPU", 7000)
+    monkeypatch.setattr("tunebook.core.vlm.loss.LOGITS_PER_CHUNK_ON_CPU", 7000)
     reference, processor = stock.load(base)
     rows = read_lines(chats)[:4]
     results = stock.losses(reference, processor, rows, chats.parent)
@@ -101,7 +102,7 @@ def test_micro_batch_size_changes_nothing(glm, job, runs, tmp_path, size):
 
 def test_the_second_rank_holds_only_text(chats):
     rows, order = read_lines(chats), Order(11, 4, seed=None)
-    shares = [deal(order.indices(step), 2, 1, costs=None) for step in range(1, 6)]
+    shares = [assign_to_ranks(order.indices(step), 2, 1, costs=None) for step in range(1, 6)]
     images = [
         sum(len(rows[index]["images"]) for share in shares for part in share[rank] for index in part) for rank in (0, 1)
     ]

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from tests.helpers import read_json, write_lines
 from tunebook.core.data.rows import Rows
 from tunebook.core.files import digest
-from tunebook.core.weights.source import find_source
+from tunebook.core.sources.models import find_source
 from tunebook.recipes.luke_squad.config import Config
 from tunebook.recipes.luke_squad.data import Windows, open_windows
 from tunebook.recipes.luke_squad.decode import decode_window

@@ -4,12 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
-from tests.helpers import (
-    predictions,
-    read_json,
-    read_lines,
-    write_lines,
-)
+from tests.helpers import predictions, read_json, read_lines, write_lines
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from transformers import AutoModelForQuestionAnswering, AutoTokenizer, RobertaCo
 
 from tests.helpers import read_json, tensors
 from tests.luke_squad import stock
-from tunebook.core.weights.source import find_source
+from tunebook.core.sources.models import find_source
 from tunebook.recipes.luke_squad.config import Config
 from tunebook.recipes.luke_squad.data import open_windows
 from tunebook.recipes.luke_squad.model import load_model

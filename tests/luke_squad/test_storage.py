@@ -9,7 +9,7 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 from tests.helpers import changed_tensors, read_json, steps
-from tunebook.core.storage import remote
+from tunebook.core.sources import remote
 
 
 class QuietHandler(WSGIRequestHandler):

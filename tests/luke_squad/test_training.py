@@ -13,7 +13,7 @@ from tests.helpers import (
     write_lines,
 )
 from tests.luke_squad import stock
-from tunebook.core.weights.source import find_source
+from tunebook.core.sources.models import find_source
 from tunebook.recipes.luke_squad import packing
 from tunebook.recipes.luke_squad.config import Config
 from tunebook.recipes.luke_squad.data import open_windows

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.npu import stand_ins
-from tunebook.core.fused import attach
 from tunebook.core.hardware import ascend
+from tunebook.core.vlm import npu_fusion
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,6 +16,6 @@ def calls(monkeypatch):
     """Makes the CPU take the fused path, and counts the operators' calls."""
     stand_ins.install()
     stand_ins.calls.clear()
-    attach._note_fallback.cache_clear()
-    monkeypatch.setattr(attach, "DEVICE_TYPE", "cpu")
+    npu_fusion._note_fallback.cache_clear()
+    monkeypatch.setattr(npu_fusion, "DEVICE_TYPE", "cpu")
     return stand_ins.calls

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedConfig
 
 from tests.helpers import (
     ROOT,
@@ -21,10 +21,11 @@ from tests.helpers import (
 )
 from tests.npu import stand_ins
 from tunebook.core.cli.command import doctor
-from tunebook.core.fused import attach, operators
+from tunebook.core.errors import RunError
 from tunebook.core.hardware import ranks
 from tunebook.core.model.tiny import draw_tiny_weights
 from tunebook.core.training.step import TrainStep
+from tunebook.core.vlm import npu_fusion, npu_operators
 
 BF16 = ["--dtype", "bf16", "--lr", 1e-5]  # larger steps would amplify any two roundings apart
 EVERYTHING_TRAINS = {"glm4v_moe": ["--no-freeze-vision-encoder", "--no-freeze-projector"], "deepseek_ocr2": []}
@@ -111,7 +112,7 @@ def test_training_and_generation_match_the_plain_path(tiny, calls, tmp_path, fla
 @contextmanager
 def through_the_fused_path():
     stand_ins.install()
-    attach.DEVICE_TYPE = "cpu"
+    npu_fusion.DEVICE_TYPE = "cpu"
     yield
     assert all(stand_ins.calls[name] for name in stand_ins.STAND_INS)
     assert any(ranks.gather(stand_ins.calls["empty expert"]))
@@ -137,7 +138,7 @@ def test_expert_parallelism_with_and_without_lora(tiny, tmp_path):
 )
 def test_beyond_a_limit_it_falls_back_and_says_why(tiny, calls, tmp_path, monkeypatch, limit, operator, reason):
     recipe, job = tiny
-    monkeypatch.setattr(operators, limit, 1)
+    monkeypatch.setattr(npu_operators, limit, 1)
     assert recipe(job, "--train-iters", 1, "--save", tmp_path).count(reason) == 1
     assert not calls[operator] and calls["npu_rms_norm"]
 
@@ -151,6 +152,31 @@ def test_another_activation_or_kernel_is_respected(tiny, calls, tmp_path):
     printed = recipe(job, "--load", base, "--attn-impl", "eager", "--train-iters", 1, "--save", tmp_path / "run")
     assert "their activation is gelu" in printed and "--attn-impl asks for another kernel" in printed
     assert not calls["npu_swiglu"] + calls["npu_fusion_attention"]
+
+
+def test_operators_that_do_not_suit_the_model_are_left_out(tiny, calls, tmp_path, monkeypatch):
+    recipe, job = tiny
+    recipe(job, "--no-fused-ops", "--save", tmp_path / "plain")
+    right = npu_operators.rms_norm
+    monkeypatch.setattr(npu_operators, "rms_norm", lambda norm, hidden: 1.01 * right(norm, hidden))
+    assert "the fused operators do not suit this model (the loss is" in recipe(job, "--save", tmp_path / "run")
+    assert steps(tmp_path / "run") == steps(tmp_path / "plain")
+
+
+@pytest.mark.parametrize(("name", "reason"), [("renamed", "has no renamed"), ("repeat_kv", "does not call repeat_kv")])
+def test_a_rotary_function_that_is_gone_or_unused_is_reported(tiny, calls, tmp_path, monkeypatch, name, reason):
+    recipe, job = tiny
+    rotary = importlib.import_module(f"tunebook.recipes.{recipe.name}.model").PARTS.fusable.rotary
+    for kind in rotary:
+        monkeypatch.setitem(rotary, kind, (name, npu_operators.rotary))
+    assert reason in recipe(job, "--train-iters", 1, "--save", tmp_path)
+
+
+def test_a_renamed_switch_for_the_experts_is_an_error(tiny, calls, monkeypatch):
+    model = AutoModelForImageTextToText.from_pretrained(tiny[1][1])
+    monkeypatch.delattr(PreTrainedConfig, "_experts_implementation")
+    with pytest.raises(RunError, match="has no _experts_implementation"):
+        npu_fusion.attach_operators(model, npu_fusion.Fusable((), {}))
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])

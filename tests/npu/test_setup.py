@@ -14,14 +14,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForImageTextToText
 
 from tests.npu import wheel
-from tunebook.core.config import RunConfig
-from tunebook.core.data.batches import Batch, MicroBatch
+from tunebook.core.data.samples import Batch, MicroBatch
 from tunebook.core.errors import InputError
 from tunebook.core.hardware import ascend, device, ranks
-from tunebook.core.model.mesh import Mesh
-from tunebook.core.model.parallel import shard
+from tunebook.core.mesh import Mesh
+from tunebook.core.settings import RunConfig
 from tunebook.core.training import step
 from tunebook.core.training.profiler import start_profiler
+from tunebook.core.vlm.sharding import shard
 from tunebook.core.weights.load import build_empty
 from tunebook.recipes.glm4v_moe.model import units
 from tunebook.recipes.glm4v_moe.tiny import tiny_config, tiny_processor

@@ -1,14 +1,16 @@
-"""Every name and flag that the release offered is still there, and takes the arguments that it took."""
+"""Every name and flag that the release offered is still there, and the files that it read still load."""
 
 import ast
 import importlib
 import inspect
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
 
+import pyarrow.parquet
 import pytest
 
 RECIPES = ("glm4v_moe", "deepseek_ocr2", "luke_squad", "vision_petl")
@@ -84,3 +86,28 @@ def test_help_of_a_released_recipe_needs_no_torch(release, recipe):
     code = "import sys; from tunebook.core.cli.command import main; main(); sys.exit('torch' in sys.modules)"
     command = [sys.executable, "-c", code, release / "recipes" / recipe, "--help"]
     assert "--global-batch-size" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def read_files(paths):
+    from pathlib import Path
+
+    from tunebook.core.data.rows import open_rows
+
+    opened = [open_rows(Path(path), ["text"]) for path in paths]
+    return [[rows.fingerprint, *([rows.where(n), rows[n]] for n in range(len(rows)))] for rows in opened]
+
+
+def test_files_give_the_rows_and_fingerprints_that_they_gave(release, tmp_path):
+    rows = [{"Text": "café 日本", "n": "1"}, {"Text": "two\nlines", "n": "2"}]
+    texts = {
+        "jsonl": "\n" + "".join(json.dumps(row, ensure_ascii=False) + "\n\n" for row in rows),
+        "json": json.dumps(rows, ensure_ascii=False, indent=1),
+        "csv": 'A title\nText;n\ncafé 日本;1\n"two\nlines";2',
+    }
+    encodings = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"]
+    for number, (suffix, encoding, ending) in enumerate(itertools.product(texts, encodings, ["\n", "\r\n", "\r"])):
+        (tmp_path / f"{number}.{suffix}").write_text(texts[suffix], encoding, newline=ending)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    paths = sorted(map(str, tmp_path.iterdir()))
+    code = f"import json\n{inspect.getsource(read_files)}\nprint(json.dumps(read_files({paths})))"
+    assert read_files(paths) == ask_release(release, code)

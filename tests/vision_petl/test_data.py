@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.helpers import noise, read_json, read_lines, write_lines
-from tunebook.core.weights.source import find_source
+from tunebook.core.sources.models import find_source
 from tunebook.recipes.vision_petl.classifier import Classifier
 from tunebook.recipes.vision_petl.config import Config
 from tunebook.recipes.vision_petl.data import Preprocessor, open_splits

@@ -23,8 +23,8 @@ from tests.helpers import (
     tensors,
 )
 from tunebook.core.model.parameters import count_parameters
+from tunebook.core.sources.models import find_source
 from tunebook.core.weights.overlays import CheckpointReader, stored_name
-from tunebook.core.weights.source import find_source
 from tunebook.recipes.vision_petl import trainer
 from tunebook.recipes.vision_petl.backbone import Backbone
 from tunebook.recipes.vision_petl.class_token import skip_unread_tokens

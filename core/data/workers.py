@@ -1,0 +1,49 @@
+"""Processes that load steps ahead of the one in training."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from tunebook.core.data import shared_memory
+from tunebook.core.environment import usable_cores
+
+MOST_DEFAULT_WORKERS = 4  # Each holds two steps in shared memory.
+
+
+def load_ahead(by_step: Any, steps: range, workers: int | None, device: torch.device) -> Iterator[Any]:
+    """Yields `by_step[step]` for each step. With `workers` left open, there is one for each spare core."""
+    if workers is None:
+        spare = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1
+        workers = max(1, min(spare, MOST_DEFAULT_WORKERS))
+    if not workers or len(steps) < 2:
+        return (by_step[step] for step in steps)
+    loader = DataLoader(
+        by_step,
+        batch_size=None,
+        sampler=steps,
+        collate_fn=shared_memory.wrap,
+        num_workers=workers,
+        pin_memory=device.type in ("npu", "cuda"),
+        multiprocessing_context="fork",  # Forked workers inherit the open files and the processor.
+        worker_init_fn=_leave_sigterm_to_parent,
+    )
+    return (shared_memory.unwrap(*wrapped) for wrapped in loader)
+
+
+def _leave_sigterm_to_parent(_worker: int) -> None:
+    """Schedulers signal every process of a job, and the rank needs its workers until it has saved."""
+
+    def wait_for_parents_signal() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=wait_for_parents_signal, daemon=True).start()

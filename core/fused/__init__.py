@@ -1,1 +1,0 @@
-"""Ascend's fused operators, and how a model comes to use them."""

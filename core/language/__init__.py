@@ -1,1 +1,0 @@
-"""Training and decoding for models that write text."""

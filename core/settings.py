@@ -1,0 +1,319 @@
+"""The settings that recipes share, in groups. A recipe adds its own in a subclass, and a floor takes one group."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+from tunebook.core.errors import InputError
+from tunebook.core.files import make_output_folder
+from tunebook.core.mesh import Mesh
+
+Attention = Literal["auto", "eager", "sdpa", "flash_attn"]
+DtypeName = Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"]
+InitStrategy = Literal[
+    "zero", "uniform", "normal", "xavier_uniform", "xavier_normal", "kaiming_uniform", "kaiming_normal", "orthogonal"
+]
+Schedule = Literal["cosine", "linear", "constant"]
+Tracker = Literal["tensorboard", "wandb", "swanlab"]
+
+
+class UsedBy:
+    """In a setting's `Annotated` type: the verbs that read it. Others hide it from --help, and warn if it is given."""
+
+    def __init__(self, *verbs: str) -> None:
+        self.verbs = verbs
+
+
+ANY_VERB = UsedBy("train", "eval", "predict", "export", "check", "plan")
+TRAINING = UsedBy("train")
+PLANNING = UsedBy("train", "plan")
+RUNNING = UsedBy("train", "eval", "predict")
+READING = UsedBy("train", "eval", "predict", "check")
+LOADING = UsedBy("train", "eval", "predict", "export")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Settings:
+    # A group's heading in --help, and the verbs of those settings in it that name none.
+    GROUP: ClassVar[tuple[str, UsedBy]] = "general", ANY_VERB
+
+    config: Path | None = None
+    """A YAML file of these settings, or a preset's name. Flags win over it."""
+    save: Annotated[Path | None, UsedBy("train", "eval", "predict", "export", "plan")] = None
+    """Where the output goes (default: under runs/). Training again with the same folder resumes."""
+    seed: Annotated[int, LOADING] = 42
+    """Seeds the order of the data, augmentation, dropout and new weights."""
+    device: str | None = None
+    """npu, cuda, mps or cpu, with an optional index (default: the first of these that is there)."""
+    dtype: Annotated[DtypeName | None, UsedBy("train", "eval", "predict", "plan")] = None
+    """The compute dtype (default: fp32 on CPU; else the checkpoint's; else bf16 or fp16)."""
+
+    def __post_init__(self) -> None:
+        self.require_at_least(0, "seed")
+
+    def require_at_least(self, minimum: float, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not (math.isfinite(value) and value >= minimum):
+                raise InputError(f"{flag(name)} must be at least {minimum}, not {value}")
+
+    def path(self, name: str) -> Path:
+        """The value of a path setting that the current verb cannot do without."""
+        value: Path | None = getattr(self, name)
+        if value is None:
+            raise InputError(f"{flag(name)} is needed here")
+        return value
+
+    def output_folder(self) -> Path:
+        """Makes --save. Call it before the work starts, so that a wrong path costs nothing."""
+        return make_output_folder(self.path("save"))
+
+
+@dataclass(frozen=True)
+class ModelSettings(Settings):
+    GROUP = "model", ANY_VERB
+    # Named when --load is missing.
+    USUAL_CHECKPOINTS: ClassVar[tuple[str, ...]] = ()
+
+    load: str | None = None
+    """A model folder, a hub id, an earlier run or one of its checkpoints, or `tiny`."""
+    processor_path: Annotated[str | None, UsedBy("train", "eval", "predict", "export", "check")] = None
+    """Take the tokenizer or processor from here instead of --load."""
+    trust_remote_code: bool = False
+    """Accepted for other trainers' command lines. A checkpoint's code is never run."""
+    init_strategy: Annotated[InitStrategy | None, LOADING] = None
+    """How to fill weights that the checkpoint lacks or that look uninitialised (default: stop)."""
+    recompute: Annotated[bool, PLANNING] = False
+    """Recompute each block's activations in the backward pass, to save memory."""
+    freeze_part: Annotated[tuple[str, ...], PLANNING] = ()
+    """Also freeze the parameters whose names contain one of these patterns (* and ? are wildcards)."""
+    train_part: Annotated[tuple[str, ...], PLANNING] = ()
+    """Train the parameters that match one of these patterns, whatever else freezes them."""
+
+
+@dataclass(frozen=True)
+class DataSettings(Settings):
+    GROUP = "data", RUNNING
+
+    data_path: Annotated[Path | None, UsedBy("train", "predict", "check")] = None
+    """The training data, or the input of `predict`."""
+    eval_data_path: Annotated[Path | None, UsedBy("train", "eval", "check")] = None
+    """The evaluation data."""
+    data_dir: Annotated[Path | None, READING] = None
+    """Where relative paths in the data start (default: the data file's folder)."""
+    on_bad_row: Literal["stop", "skip"] = "stop"
+    """Whether an unusable row ends the job, or is listed and left out."""
+
+
+@dataclass(frozen=True)
+class BatchSettings(DataSettings):
+    GROUP = "batches", TRAINING
+    # The most samples in a micro-batch when its size is left open.
+    MICRO_BATCH_CAP: ClassVar[int] = 64
+    MICRO_BATCH_CAP_ON_CPU: ClassVar[int] = 64
+
+    train_iters: int | None = None
+    """Optimizer steps. Give this or --epochs."""
+    epochs: int | None = None
+    """Passes over the data, when --train-iters is not given."""
+    global_batch_size: int = 8
+    """Samples per optimizer step, over all ranks."""
+    micro_batch_size: Annotated[int | None, PLANNING] = None
+    """Samples per forward pass on one rank (None: chosen from the global batch). It changes memory, not results."""
+    eval_batch_size: Annotated[int, RUNNING] = 8
+    """Samples per rank at a time in evaluation and prediction."""
+    shuffle: bool = True
+    """Shuffle the samples each epoch."""
+    balance: Annotated[bool, RUNNING] = True
+    """Assign a step's samples to ranks by cost instead of in order."""
+    num_workers: Annotated[int | None, RUNNING] = None
+    """Processes per rank that prepare samples ahead of the step (default: one per spare core, from 1 to 4)."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(1, "train_iters", "epochs", "global_batch_size", "micro_batch_size", "eval_batch_size")
+        self.require_at_least(0, "num_workers")
+        if self.train_iters and self.epochs:
+            raise InputError("give --train-iters or --epochs, not both")
+
+    def micro_batch_for(self, world_size: int, *, on_cpu: bool = False) -> int:
+        """The micro-batch size on `world_size` ranks. A global batch that does not divide is an error."""
+        if self.global_batch_size % (world_size * (self.micro_batch_size or 1)):
+            raise InputError(
+                f"--global-batch-size {self.global_batch_size} does not divide by "
+                f"--micro-batch-size {self.micro_batch_size or 1} x {world_size} rank(s)"
+            )
+        share = self.global_batch_size // world_size
+        cap = self.MICRO_BATCH_CAP_ON_CPU if on_cpu else self.MICRO_BATCH_CAP
+        return self.micro_batch_size or max(n for n in range(1, cap + 1) if share % n == 0)
+
+
+@dataclass(frozen=True)
+class OptimizerSettings(Settings):
+    GROUP = "optimizer", TRAINING
+
+    lr: float = 1e-5
+    """The peak learning rate."""
+    lr_schedule: Schedule = "cosine"
+    """How the learning rate falls after the warm-up."""
+    warmup_ratio: float = 0.1
+    """The share of the steps over which the learning rate rises."""
+    weight_decay: float = 0.0
+    """AdamW's decay. Norms and biases get none."""
+    clip_grad: float = 1.0
+    """The largest gradient norm; 0 turns clipping off."""
+    on_non_finite: Literal["stop", "skip"] = "stop"
+    """Whether a NaN or infinite gradient ends the run, or the step is counted and skipped."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(0, "lr", "weight_decay", "clip_grad", "warmup_ratio")
+        if self.warmup_ratio > 1:
+            raise InputError(f"--warmup-ratio is a share of the steps, from 0 to 1, not {self.warmup_ratio}")
+
+
+@dataclass(frozen=True)
+class SavingSettings(Settings):
+    GROUP = "saving and reporting", TRAINING
+    # The scores that --export-best may name.
+    SCORES: ClassVar[dict[str, Literal["min", "max"]]] = {}
+
+    save_interval: int = 500
+    """Steps between checkpoints; 0 saves only at the end."""
+    keep_checkpoints: int = 2
+    """How many of the newest checkpoints stay; 0 keeps all."""
+    eval_interval: int = 0
+    """Steps between evaluations; 0 adds none to the usual ones."""
+    eval_first: bool = True
+    """Evaluate before the first step, for scores to compare with."""
+    export_best: str | None = None
+    """Export the evaluated step with the best value of this score instead of the last step."""
+    max_shard_gib: Annotated[float, UsedBy("train", "export")] = 5.0
+    """The size limit of an exported weights file."""
+    stop_at_step: int | None = None
+    """Save and stop after this step. The schedule stays that of the whole run."""
+    report_to: tuple[Tracker, ...] = ()
+    """Trackers that get the metrics too."""
+    profiling: bool = False
+    """Write a trace of three steps to profile/ in the run folder."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(1, "stop_at_step")
+        self.require_at_least(0, "save_interval", "keep_checkpoints", "eval_interval", "max_shard_gib")
+        if self.export_best and self.export_best not in self.SCORES:
+            raise InputError(f"--export-best takes one of {', '.join(self.SCORES)}, not {self.export_best}")
+
+    @property
+    def max_shard_bytes(self) -> int:
+        return int(self.max_shard_gib * 2**30)
+
+
+@dataclass(frozen=True)
+class StorageSettings(Settings):
+    GROUP = "object storage", ANY_VERB
+
+    data_url: Annotated[str | None, READING] = None
+    """Download this file or folder first (obs://, s3://, any fsspec URL, or a path). Data paths then start there."""
+    checkpoint_url: str | None = None
+    """Download the model from here. --load, if given, is a path inside it."""
+    train_url: Annotated[str | None, LOADING] = None
+    """Upload checkpoints and outputs here, and resume from an earlier run that is there."""
+    pre_command: str | None = None
+    """A shell command for each node, after the downloads. It gets $TUNEBOOK_DATA, $TUNEBOOK_MODEL, $TUNEBOOK_SAVE."""
+    post_command: str | None = None
+    """A shell command for the first node, before the outputs go up."""
+
+
+@dataclass(frozen=True)
+class RunConfig(StorageSettings, SavingSettings, OptimizerSettings, BatchSettings, ModelSettings):
+    """What every recipe has."""
+
+    # Settings that shape a model's input: --load of an earlier run brings them along.
+    INHERITED: ClassVar[tuple[str, ...]] = ()
+    # A recipe's own verbs, each with the usual verb whose settings it takes. One that is not here takes all.
+    OWN_VERBS: ClassVar[dict[str, str]] = {}
+
+    @property
+    def has_data(self) -> bool:
+        return self.data_path is not None or self.data_url is not None
+
+
+@dataclass(frozen=True)
+class LoraSettings(Settings):
+    GROUP = "LoRA", PLANNING
+
+    lora_rank: int = 0
+    """Train LoRA adapters of this rank instead of the decoder's own weights; 0 for none."""
+    lora_alpha: Annotated[float | None, TRAINING] = None
+    """LoRA's update is scaled by alpha / rank (default: twice the rank)."""
+    merge: Annotated[bool, UsedBy("train", "export")] = False
+    """Fold the adapters into the base model's weights when exporting."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(0, "lora_rank", "lora_alpha")
+
+
+@dataclass(frozen=True)
+class MeshSettings(Settings):
+    GROUP = "many devices", UsedBy("train", "eval", "predict", "plan")
+
+    shard_size: int | None = None
+    """Ranks that share one copy of the model; the groups replicate it (default: all). Usually a node's devices."""
+    ep_size: int = 1
+    """Ranks that divide each layer's experts between them, and exchange tokens instead of weights."""
+    cpu_offload: bool = False
+    """Keep the shards, their gradients and the optimizer on the host."""
+    reshard_after_forward: bool = True
+    """Free each layer's gathered weights after its forward pass, and gather them again for the backward."""
+    prefetch: int = 0
+    """Gather this many layers ahead; 0 leaves it to FSDP2, which overlaps one."""
+    world_size: Annotated[int | None, UsedBy("plan")] = None
+    """The number of devices to plan for."""
+    device_memory_gib: Annotated[float | None, UsedBy("plan")] = None
+    """The memory of each."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(0, "prefetch", "device_memory_gib")
+        self.require_at_least(1, "shard_size", "ep_size", "world_size")
+
+    def mesh(self, world_size: int) -> Mesh:
+        sizes = world_size, self.shard_size or world_size, self.ep_size
+        return Mesh(*sizes, self.cpu_offload, self.reshard_after_forward, self.prefetch)
+
+
+@dataclass(frozen=True)
+class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
+    """What the recipes for sharded, text-writing models have."""
+
+    GROUP = "lengths and kernels", RUNNING
+
+    # Exporting works from disk to disk here, and draws no weights.
+    seed: Annotated[int, RUNNING] = 42
+    init_strategy: Annotated[InitStrategy | None, RUNNING] = None
+    micro_batch_size: int | None = 1
+    seq_length: Annotated[int, UsedBy("train", "check", "plan")] = 4096
+    """The most tokens in a training sample. Longer ones are cut, and counted in the log."""
+    max_new_tokens: int = 512
+    """The most tokens to generate for an answer."""
+    attn_impl: Attention = "auto"
+    """The attention kernel (auto: flash_attn on a GPU where it is installed, else sdpa)."""
+    fused_ops: bool = True
+    """On an NPU, use its fused operators for experts, RMSNorm, rotary and packed attention."""
+    cache_vision: Annotated[bool, TRAINING] = False
+    """Run a frozen vision tower once per picture, before step 1, and keep its output on disk."""
+    cache_gib: Annotated[float, TRAINING] = 100.0
+    """The size limit for --cache-vision."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(2, "seq_length")
+        self.require_at_least(1, "max_new_tokens")
+        self.require_at_least(0, "cache_gib")

@@ -1,0 +1,6 @@
+"""Where a model, a run or a data set is, what a run folder holds, and fetching. Nothing here imports torch."""
+
+from tunebook.core.sources.export_target import plan_export
+from tunebook.core.sources.models import Source, find_run_folder, find_source, read_config, resolve_source
+
+__all__ = ["plan_export", "Source", "find_run_folder", "find_source", "read_config", "resolve_source"]

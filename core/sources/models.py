@@ -1,0 +1,147 @@
+"""What `--load` names: a Hugging Face folder, and the tuned weights that go on top of it."""
+
+import atexit
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tunebook.core.console import log
+from tunebook.core.errors import InputError
+from tunebook.core.files import digest, file_digest, read_json, sampled_digest, write_once
+from tunebook.core.settings import ModelSettings
+from tunebook.core.sources.downloads import fetch, local_or_downloaded
+from tunebook.core.sources.remote import is_url
+from tunebook.core.sources.run_files import (
+    ARGS_FILE,
+    BASE_KEY,
+    CHECKPOINT_FILE,
+    PEFT_FILES,
+    TINY_FOLDER,
+    TUNED_FILES,
+    list_checkpoints,
+    read_settings,
+    read_versioned,
+)
+
+TINY = "tiny"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # a hub id or an absolute path that resolves to this source again
+    folder: Path  # the base model
+    overlays: tuple[Path, ...] = ()  # checkpoints and adapters, applied in order
+    tuning: dict[str, Any] | None = None  # how the overlays' added layers are built, if they have any
+
+    @property
+    def base_name(self) -> str:
+        """The model below any adapter, however many times that adapter was continued."""
+        return str(self.tuning[BASE_KEY]) if self.tuning else self.name
+
+    def trained_with(self, setting: str) -> Any:
+        """The value of a setting in the run that wrote these weights, or None."""
+        run = find_run_folder(self.name)
+        return read_settings(run).get(setting) if run else None
+
+    def processor_folder(self, config: ModelSettings) -> Path:
+        """--processor-path; else the one that an adapter or checkpoint was trained with; else the base model's."""
+        name = config.processor_path or (self.trained_with("processor_path") if self.overlays else None)
+        return local_or_downloaded(name, weights=False) if name else self.folder
+
+    def fingerprint(self) -> str:
+        files = [self.folder] if self.folder.is_file() else []
+        for folder in (self.folder, *self.overlays):
+            files += sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")])
+        descriptions = [self.folder / "config.json", *(overlay / CHECKPOINT_FILE for overlay in self.overlays)]
+        return digest([*map(sampled_digest, files)], [file_digest(path) for path in descriptions if path.is_file()])
+
+
+def resolve_source(
+    config: ModelSettings, write_tiny: Callable[[Path], None], run_folder: Path | None = None, *, weights: bool = True
+) -> Source:
+    """Finds or downloads `config.load`, without its weights if they are not needed.
+
+    The tiny model is written into the run, so that the run's adapters keep their base.
+    """
+    if config.load is None:
+        usual = " or ".join(config.USUAL_CHECKPOINTS)
+        raise InputError(f"--load is needed: usually {usual}, or `tiny` for a small random model")
+    if config.load != TINY:
+        return find_source(config.load, weights=weights)
+    if run_folder is None:
+        run_folder = Path(tempfile.mkdtemp(prefix="tunebook-"))
+        atexit.register(shutil.rmtree, run_folder, ignore_errors=True)
+    folder = (run_folder / TINY_FOLDER).absolute()
+    write_once(folder, write_tiny)
+    return Source(str(folder), folder)
+
+
+def find_source(name: str, *, weights: bool = True) -> Source:
+    """Resolves a model folder, an archive, an adapter, a checkpoint, a run folder or a hub id."""
+    path = local_or_downloaded(name, weights=weights)
+    if Path(name).expanduser().exists():
+        name = str(path)
+    if (path / CHECKPOINT_FILE).is_file():
+        manifest = read_versioned(path / CHECKPOINT_FILE)
+        return _on_top_of(manifest["base"], path, name, manifest["tuning"], weights)
+    for description, _ in (PEFT_FILES, TUNED_FILES):
+        if (path / description).is_file() and not (path / "config.json").is_file():
+            tuning = read_versioned(path / description)
+            return _on_top_of(tuning.get(BASE_KEY), path, name, tuning, weights)
+    if (path / ARGS_FILE).is_file() and not (path / "config.json").is_file():
+        return find_source(str(_latest_weights(path)), weights=weights)
+    return Source(name, path)
+
+
+def _on_top_of(base: str | None, overlay: Path, name: str, tuning: dict[str, Any] | None, weights: bool) -> Source:
+    if base and Path(base).name == TINY_FOLDER:
+        # The run may have moved, and its tiny base with it.
+        nearby = (folder / TINY_FOLDER for folder in overlay.parents[:2])
+        base = next((str(folder) for folder in nearby if folder.is_dir()), base)
+    if not base or (Path(base).is_absolute() and not Path(base).exists()):
+        raise InputError(f"{overlay} was tuned from {base}, which is not there. Its .json file records that path")
+    below = find_source(base, weights=weights)
+    if tuning:
+        tuning = tuning | {BASE_KEY: below.base_name}
+    return replace(below, name=name, overlays=(*below.overlays, overlay), tuning=tuning)
+
+
+def _latest_weights(run: Path) -> Path:
+    """A run's export, unless training has gone on since; then its newest checkpoint."""
+    checkpoints = list_checkpoints(run)
+    export = run / "export"
+    if export.is_dir():
+        exported_after = read_versioned(export / ARGS_FILE).get("steps_done", 0)
+        if not checkpoints or exported_after >= max(checkpoints):
+            return export
+    if not checkpoints:
+        raise InputError(f"the run {run} has neither an export nor a checkpoint yet")
+    log.info("%s has not finished; using its checkpoint at step %d", run, max(checkpoints))
+    return checkpoints[max(checkpoints)]
+
+
+def find_run_folder(model: str | Path | None, adapters: Sequence[str | Path] = ()) -> Path | None:
+    """The first of the adapters' folders, then the model's, that holds a run's settings. A checkpoint gives its run."""
+    for name in filter(None, [*adapters, model]):
+        path = fetch(str(name)) if is_url(str(name)) else Path(name).expanduser().absolute()
+        folder = path.parent.parent if (path / CHECKPOINT_FILE).is_file() else path
+        if (folder / ARGS_FILE).is_file():
+            return folder
+    return None
+
+
+def read_config(folder: Path, *model_types: str) -> dict[str, object]:
+    """The folder's config.json, which must be of one of these model types."""
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{folder} is not a model folder: it has no config.json")
+    config = read_json(folder / "config.json")
+    if config.get("model_type") not in model_types:
+        raise InputError(
+            f"{folder} holds a model of type {config.get('model_type')}; this recipe tunes {' or '.join(model_types)}"
+        )
+    if config.get("quantization_config"):
+        raise InputError(f"{folder} is quantised and cannot be tuned; load the unquantised checkpoint")
+    return dict(config)

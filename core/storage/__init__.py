@@ -1,1 +1,0 @@
-"""Inputs and outputs on object storage."""

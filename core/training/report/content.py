@@ -1,0 +1,26 @@
+"""What a recipe can show in the report. It gives plain text, which the page escapes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from tunebook.core.data.images import Media
+
+# A stretch of text, and its mark: "right", "wrong" or "".
+Stretch = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Example:
+    # How many of the worst a recipe should pick.
+    SHOWN: ClassVar[int] = 12
+
+    title: str
+    lines: dict[str, str | Sequence[Stretch]]
+    pictures: Sequence[Media] = field(default_factory=tuple)
+
+
+@dataclass(frozen=True)
+class Confusion:
+    classes: list[str]
+    counts: list[list[int]]  # a row per true class

@@ -1,0 +1,45 @@
+"""Samples as one input of the model: joined end to end, or padded if the model cannot take that."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from tunebook.core.hardware.device import to_device
+from tunebook.core.model.parallel import compute_device
+from tunebook.core.vlm.packing import is_packing
+from tunebook.core.vlm.pictures import token_inputs
+from tunebook.core.vlm.samples import TextSample, position_ids
+
+
+def model_inputs(model: PreTrainedModel, samples: Sequence[TextSample], dtype: torch.dtype) -> dict[str, Any]:
+    if is_packing(model):
+        return packed_inputs(model, samples, dtype)
+    device = compute_device(model)
+    input_ids = pad_sequence([sample.input_ids for sample in samples], batch_first=True)
+    mask = pad_sequence([torch.ones_like(sample.input_ids) for sample in samples], batch_first=True)
+    positions = pad_sequence([sample.positions.T for sample in samples], batch_first=True).permute(2, 0, 1)
+    return token_inputs(model, samples, input_ids, dtype) | {
+        "position_ids": to_device(position_ids(positions), device),
+        "attention_mask": to_device(mask, device),
+        "use_cache": False,
+    }
+
+
+def packed_inputs(model: PreTrainedModel, samples: Sequence[TextSample], dtype: torch.dtype) -> dict[str, Any]:
+    positions = torch.cat([sample.positions for sample in samples], dim=1)
+    return token_inputs(model, samples, torch.cat([sample.input_ids for sample in samples])[None], dtype) | {
+        "position_ids": to_device(position_ids(positions[:, None]), compute_device(model)),
+        "segment_lengths": [len(sample.input_ids) for sample in samples],
+        "use_cache": False,
+    }
+
+
+def token_rows(model: PreTrainedModel, samples: Sequence[TextSample]) -> torch.Tensor:
+    """For each token of the samples, its row in the model's flattened activations. On the host."""
+    lengths = torch.tensor([len(sample.input_ids) for sample in samples])
+    if is_packing(model):
+        return torch.arange(int(lengths.sum()))
+    return (torch.arange(int(lengths.max())) < lengths[:, None]).flatten().nonzero()[:, 0]

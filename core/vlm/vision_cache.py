@@ -1,0 +1,88 @@
+"""--cache-vision: a frozen tower sees each picture once, before step 1."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Protocol
+
+import torch
+from transformers import PreTrainedModel
+
+from tunebook.core.data.feature_cache import Entry, FeatureCache
+from tunebook.core.data.images import Media, media_digest
+from tunebook.core.data.samples import MicroBatch
+from tunebook.core.errors import InputError, first_few
+from tunebook.core.files import digest
+from tunebook.core.hardware import ranks
+from tunebook.core.model.parallel import compute_device
+from tunebook.core.model.parameters import trainable_parameters
+from tunebook.core.model.wrappers import language_backbone
+from tunebook.core.settings import LanguageConfig
+from tunebook.core.sources.models import Source
+from tunebook.core.training.evaluation import evaluating
+from tunebook.core.vlm.pictures import Pictures
+from tunebook.core.vlm.samples import FEATURES, TextSample, with_stand_in
+
+TOKENS = "input_ids"
+
+
+class Illustrated(Protocol):
+    """A dataset that reads its pictures through `cached_pictures`."""
+
+    cache: FeatureCache | None
+    preprocessing: object  # the settings that turn a file into pixels
+
+    def __len__(self) -> int: ...
+
+    def pictures(self, index: int) -> Sequence[tuple[str, Media]]:
+        """The kind and the file of each of a row's images and videos."""
+
+    def picture_sample(self, index: int, position: int) -> TextSample:
+        """One of those on its own, as pixels."""
+
+    def stand_in(self, branches: frozenset[str]) -> TextSample: ...
+
+
+def _contents(dataset: Illustrated, index: int) -> list[str]:
+    return [digest(kind, media_digest(media)) for kind, media in dataset.pictures(index)]
+
+
+def cached_pictures(dataset: Illustrated, index: int) -> list[tuple[list[int], Entry]] | None:
+    """The tokens and the media of each `picture_sample`, with features for pixels. None unless all are cached."""
+    if not dataset.cache:
+        return None
+    entries = [dataset.cache.get(content) for content in _contents(dataset, index)]
+    return [(entry.pop(TOKENS).tolist(), entry) for entry in entries if entry] if all(entries) else None
+
+
+def cache_vision(
+    model: PreTrainedModel,
+    dtype: torch.dtype,
+    source: Source,
+    datasets: Sequence[Illustrated | None],
+    config: LanguageConfig,
+) -> None:
+    """Does nothing without --cache-vision. Every rank must call this."""
+    if not config.cache_vision:
+        return
+    text_side = {*language_backbone(model).parameters(), *model.get_output_embeddings().parameters()}
+    if moving := [name for name, weight in trainable_parameters(model).items() if weight not in text_side]:
+        raise InputError(
+            f"--cache-vision needs the tower and its projector frozen, but these train: {first_few(moving, 2)}"
+        )
+    device = compute_device(model)
+
+    def compute(dataset: Illustrated, micro_batch: MicroBatch[TextSample]) -> list[Entry]:
+        all_features = model.picture_features(Pictures(with_stand_in(micro_batch, dataset.stand_in), device, dtype))
+        return [
+            {name: value for name, value in sample.media.items() if not value.is_floating_point()}
+            | {FEATURES: features, TOKENS: sample.input_ids}
+            for sample, features in zip(micro_batch.samples, all_features, strict=False)
+        ]
+
+    weights = ranks.on_main(source.fingerprint), config.init_strategy and (config.init_strategy, config.seed)
+    for dataset in filter(None, datasets):
+        cache = FeatureCache((weights, dataset.preprocessing, dtype, device.type), config.cache_gib)
+        with evaluating(model, dtype):
+            contents_of = partial(_contents, dataset)
+            cache.fill(len(dataset), contents_of, dataset.picture_sample, partial(compute, dataset), config)
+        dataset.cache = cache
