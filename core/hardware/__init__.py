@@ -9,4 +9,4 @@ if TYPE_CHECKING:
     from tunebook.core.hardware.device import default_device_map, to_device
 
 __all__ = ["ranks", "default_device_map", "to_device"]
-__getattr__ = on_first_use(__name__, default_device_map="device", to_device="device")
+__getattr__ = on_first_use(__name__, ranks="ranks", default_device_map="device", to_device="device")

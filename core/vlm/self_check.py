@@ -30,7 +30,7 @@ from tunebook.core.weights.load import build_empty, materialise
 CPU = torch.device("cpu")
 MOST_PARAMETERS = 50_000_000
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-3  # relative; rounding in fp32 stays far below both
-TEXT_TOKENS = (12, 7)
+TEXT_TOKENS, SUPERVISED_TOKENS = (12, 7), 4
 
 # A loss, and its gradients by name.
 Result = tuple[float, dict[str, torch.Tensor]]
@@ -138,11 +138,11 @@ def _samples(stock: PreTrainedModel, parts: Parts) -> list[TextSample]:
         TextSample(
             index=index,
             tokens=len(ids),
-            count=4,
+            count=SUPERVISED_TOKENS,
             input_ids=ids,
-            supervised=torch.arange(len(ids)) >= len(ids) - 4,
+            supervised=torch.arange(len(ids)) >= len(ids) - SUPERVISED_TOKENS,
             positions=torch.arange(len(ids))[None],
-            prompt_length=len(ids) - 4,
+            prompt_length=len(ids) - SUPERVISED_TOKENS,
             media=media if index else {},
         )
         for index, ids in enumerate(texts)
@@ -174,8 +174,7 @@ def _difference(found: Result | str, expected: Result) -> str | None:
         name: (gradients[name] - expected_gradients[name]).norm().item() / max(norms[name], floor) for name in norms
     }
     worst = max(errors, key=errors.__getitem__)
-    if abs(loss / expected_loss - 1) <= LOSS_TOLERANCE and all(
-        error <= GRADIENT_TOLERANCE for error in errors.values()
-    ):
+    gradients_agree = all(error <= GRADIENT_TOLERANCE for error in errors.values())
+    if gradients_agree and abs(loss / expected_loss - 1) <= LOSS_TOLERANCE:
         return None
-    return f"the loss is {loss:.5g} for {expected_loss:.5g}, and the gradient of {worst} is {errors[worst]:.1%} off"
+    return f"the loss is {loss:.5g}, not {expected_loss:.5g}; the gradient of {worst} is {errors[worst]:.1%} off"

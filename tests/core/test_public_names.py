@@ -43,7 +43,7 @@ def test_recipes_import_only_declared_names():
 def test_the_front_door_is_lazy_and_the_small_recipes_load_no_engine():
     code = """
 import sys, tunebook.core, tunebook.core.cli, tunebook.core.hardware, tunebook.core.sources
-assert "torch" not in sys.modules
+assert "torch" not in sys.modules and tunebook.core.hardware.ranks.world_size() == 1
 from tunebook.core import resolve_device, resolve_dtype, initialise_parameters, patch_conv3d, save_model
 assert str(resolve_dtype(None, resolve_device("cpu"))) == "torch.float32"
 import tunebook.recipes.luke_squad.trainer, tunebook.recipes.vision_petl.trainer
