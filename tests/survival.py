@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import time
+from glob import glob
 
 import psutil
 import pytest
@@ -63,7 +64,8 @@ class Survival:
                 wait_until(lambda first=first: saved_step(run) > first, process)
                 time.sleep(generator.random() * (time.monotonic() - started))
             else:
-                wait_until(lambda: any(run.glob("checkpoints/.step-*.partial/*.distcp")), process)
+                # Unlike Path.glob, this bears a folder that goes while it is being listed.
+                wait_until(lambda: glob("checkpoints/.step-*.partial/*.distcp", root_dir=run), process)  # noqa: PTH207
             process.kill()
             for worker in workers:
                 worker.kill()

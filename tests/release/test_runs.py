@@ -106,11 +106,13 @@ def test_a_released_recipe_runs_each_verb_on_todays_core(released_recipe, writte
 
 @pytest.mark.scale
 @pytest.mark.parametrize("name", JOBS)
-def test_a_released_recipe_runs_on_two_ranks(release, written, job, tmp_path, name):
-    script = release / "recipes" / JOBS[name][0] / "run.sh"
-    Recipe(JOBS[name][0]).shell(job(name), "--save", tmp_path, script=script, NPROC_PER_NODE=2)
-    assert read_json(tmp_path / "args.json")["world_size"] == 2
-    assert_same_result(tmp_path, written / name)
+def test_a_released_recipe_runs_on_two_ranks(release, run_release, job, tmp_path, name):
+    recipe = JOBS[name][0]
+    run_release([(recipe, [job(name), "--save", tmp_path / "then"])], ranks=2)
+    script = release / "recipes" / recipe / "run.sh"
+    Recipe(recipe).shell(job(name), "--save", tmp_path / "now", script=script, NPROC_PER_NODE=2)
+    assert read_json(tmp_path / "now/args.json")["world_size"] == 2
+    assert_same_result(tmp_path / "now", tmp_path / "then")
 
 
 @pytest.mark.scale
