@@ -2,11 +2,12 @@
 
 from tunebook.core.training.evaluation import Evaluation, evaluating
 from tunebook.core.training.folder import claim_folder
+from tunebook.core.training.metrics import read_metrics
 from tunebook.core.training.report.content import Confusion, Example
 from tunebook.core.training.run import Run, open_run
 from tunebook.core.training.step import TrainStep, build_optimizer
 
 __all__ = [
     "Evaluation", "evaluating", "claim_folder", "Confusion", "Example", "Run", "open_run", "TrainStep",
-    "build_optimizer",
+    "build_optimizer", "read_metrics",
 ]  # fmt: skip

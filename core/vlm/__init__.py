@@ -4,7 +4,7 @@ A recipe names its model's `Parts`, `prepare` loads it, and `token_log_probabili
 """
 
 from tunebook.core.vlm import npu_operators
-from tunebook.core.vlm.activations import block_bytes, stack_bytes
+from tunebook.core.vlm.activations import block_bytes, stack_bytes, trains
 from tunebook.core.vlm.conversations import Conversation, is_conversation, parse_conversation
 from tunebook.core.vlm.decoding import generate
 from tunebook.core.vlm.inputs import token_rows
@@ -21,5 +21,5 @@ __all__ = [
     "npu_operators", "block_bytes", "stack_bytes", "Conversation", "is_conversation", "parse_conversation",
     "generate", "token_rows", "build_without_weights", "prepare", "next_token_loss", "token_log_probabilities",
     "Fusable", "Loaded", "Parts", "plan_memory", "STAND_IN", "TextSample", "join_media", "with_stand_in",
-    "TextEncoder", "byte_tokenizer", "cache_vision", "cached_pictures",
+    "TextEncoder", "byte_tokenizer", "cache_vision", "cached_pictures", "trains",
 ]  # fmt: skip

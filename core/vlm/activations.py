@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from tunebook.core.model.wrappers import language_backbone
 from tunebook.core.vlm.expert_parallel import expert_modules
@@ -22,6 +23,10 @@ def stack_bytes(blocks: list[int], width: int, dtype: torch.dtype, *, recompute:
     if not has_graph:
         return max(blocks) // 2
     return len(blocks) * width * dtype.itemsize + max(blocks) if recompute else sum(blocks)
+
+
+def trains(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())
 
 
 def decoder_activation_bytes(model: Any, tokens: int, dtype: torch.dtype, *, recompute: bool) -> int:

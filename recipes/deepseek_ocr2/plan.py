@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-from torch import nn
 
 from tunebook.core.sources import resolve_source
-from tunebook.core.vlm import block_bytes, plan_memory, stack_bytes
+from tunebook.core.vlm import block_bytes, plan_memory, stack_bytes, trains
 
 from .config import Config
 from .data import PIXELS_PER_PATCH, view_tokens
@@ -55,7 +54,3 @@ def sam_block_bytes(sam: Any, side: int, dtype: torch.dtype) -> int:
     folded = sam.num_attention_heads * folded_width(sam.hidden_size // sam.num_attention_heads, side, side)
     # The plain queries are kept twice and the output once. The MLP has no gate.
     return block_bytes(sam.hidden_size, 4 * folded + 3 * sam.hidden_size, sam.mlp_dim // 2, dtype)
-
-
-def trains(module: nn.Module) -> bool:
-    return any(weight.requires_grad for weight in module.parameters())

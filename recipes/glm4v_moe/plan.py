@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-from torch import nn
 
 from tunebook.core.sources import resolve_source
-from tunebook.core.vlm import block_bytes, plan_memory, stack_bytes
+from tunebook.core.vlm import block_bytes, plan_memory, stack_bytes, trains
 
 from .config import Config
 from .model import PARTS, load_config
@@ -34,7 +33,3 @@ def tower_bytes(model: Any, config: Config, dtype: torch.dtype) -> int:
     per_patch += sizes.in_channels * sizes.temporal_patch_size * sizes.patch_size**2 * dtype.itemsize
     merger = block_bytes(sizes.out_hidden_size, 0, sizes.intermediate_size, dtype) if trains(tower) else 0
     return int((config.micro_batch_size or 1) * (patches * per_patch + patches // patches_per_token * merger))
-
-
-def trains(module: nn.Module) -> bool:
-    return any(weight.requires_grad for weight in module.parameters())

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.core import InputError, RunError, format_table, log, read_json, write_json
-from tunebook.core.training import claim_folder
+from tunebook.core.training import claim_folder, read_metrics
 
 from .config import Config
 from .methods import METHODS, choose_methods
@@ -82,7 +82,7 @@ def _wait_passing_signals(child: subprocess.Popen[bytes]) -> int:
 
 
 def _result(entry: str, run: Path) -> dict[str, Any]:
-    steps = [line for line in map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines()) if "loss" in line]
+    steps = [line for line in read_metrics(run / "metrics.jsonl") if "loss" in line]
     counts, settings = read_json(run / "parameters.json"), read_json(run / "args.json")["settings"]
     return {
         "method": entry,

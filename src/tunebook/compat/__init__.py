@@ -34,7 +34,7 @@ OLD_MODULES = {
     "fused.operators": ["core.vlm.npu_operators"],
     "hardware.environment": ["core.environment"],
     "language": [],
-    "language.activations": ["core.vlm.activations", "compat.functions"],
+    "language.activations": ["core.vlm.activations"],
     "language.generate": ["core.vlm.decoding"],
     "language.loss": ["compat.loss", "core.vlm.loss", "core.vlm.inputs"],
     "language.packing": ["core.vlm.packing"],

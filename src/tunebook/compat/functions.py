@@ -34,7 +34,3 @@ def wait_passing_signals(child: subprocess.Popen[bytes]) -> int:
 
 def processor_folder(config: Any, source: Any) -> Path:
     return Path(source.processor_folder(config))
-
-
-def trains(module: Any) -> bool:
-    return any(weight.requires_grad for weight in module.parameters())
