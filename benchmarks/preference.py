@@ -58,13 +58,16 @@ TASKS = {
 
 
 def write_leaders(folder: Path) -> None:
-    """Lines of a table of contents, such as `7.........42`. A dot in the picture stands for three in the text."""
+    """Lines of a table of contents, such as `7.........42`. A dot in the picture stands for three in the text.
+
+    The picture shows no more than eight, so the length of a longer leader cannot be read. That is where a model loops.
+    """
     generator, font = random.Random(0), ImageFont.load_default(56)
     texts: dict[str, str] = {}
     while len(texts) < 4000:
         before, after = (str(generator.randrange(10 ** generator.randint(1, 3))) for _ in range(2))
-        drawn = before + "." * generator.randint(1, 10) + after
-        texts[drawn] = drawn.replace(".", "...")
+        dots = min(1 + int(generator.expovariate(1 / 5.5)), 45)
+        texts.setdefault(before + "." * min(dots, 8) + after, before + "..." * dots + after)
     rows = [{"image": f"{number}.png", "text": text} for number, text in enumerate(texts.values())]
     for row, drawn in zip(rows, texts, strict=True):
         image = Image.new("L", (SIDE, SIDE), "gray")

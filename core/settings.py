@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from tunebook.core.errors import InputError
 from tunebook.core.files import make_output_folder
@@ -347,6 +347,11 @@ class RunConfig(StorageSettings, SavingSettings, OptimizerSettings, BatchSetting
     # A recipe's own verbs, each with the usual verb whose settings it takes besides those that name it.
     # One that is not here takes all. One that is like `predict` runs on every rank.
     OWN_VERBS: ClassVar[dict[str, str]] = {}
+
+    @classmethod
+    def settings_in(cls, content: dict[str, Any], path: Path) -> dict[str, Any]:
+        """Of a --config file. A recipe that reads another tool's files translates them here."""
+        return content
 
     @property
     def has_data(self) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -98,12 +99,14 @@ class _FlagLoader(yaml.SafeLoader):
 
 def _read_yaml(path: Path, config_type: type[RunConfig]) -> Layer:
     try:
-        content = yaml.load(path.read_bytes(), _FlagLoader) or {}
+        data = path.read_bytes()
+        # JSON is YAML, unless it is indented with tabs.
+        content = yaml.load(re.sub(rb"(?m)^\t+", b" ", data) if path.suffix == ".json" else data, _FlagLoader) or {}
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path}: not valid YAML: {error}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path}: expected `name: value` lines")
-    return _checked(content, config_type, path)
+    return _checked(config_type.settings_in(content, path), config_type, path)
 
 
 def as_flags(config_type: type[RunConfig], settings: Mapping[str, Any], caller: str) -> list[str]:

@@ -6,6 +6,7 @@ from tunebook.core.data.documents import DocumentPage
 from tunebook.core.data.feature_cache import FeatureCache
 from tunebook.core.data.fields import Fields, LeftOut
 from tunebook.core.data.formats import lower_keys
+from tunebook.core.data.holdout import choose_validation
 from tunebook.core.data.images import (
     Media,
     files_under,
@@ -34,5 +35,5 @@ __all__ = [
     "Rows", "as_text", "image_rows", "open_rows", "text_field", "MicroBatch", "Sample", "arrow_files", "read_text",
     "Reader", "Fields", "LeftOut", "Unlabelled", "Part", "metadata_file", "split_folders", "split_of", "Selection",
     "open_training", "open_evaluation", "open_inputs", "check_records", "collecting", "note_losses",
-    "began_in_first_release", "Batch", "DocumentPage", "pages_of",
+    "began_in_first_release", "Batch", "DocumentPage", "pages_of", "choose_validation",
 ]  # fmt: skip

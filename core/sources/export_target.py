@@ -29,7 +29,7 @@ def plan_export(config: ModelSettings, default_name: str) -> tuple[Source, Path,
     saves_elsewhere = config.load and config.save and config.save.resolve() != Path(name).resolve()
     if config.save and saves_elsewhere:
         destination = config.save
-    elif run == Path(name).absolute() and run and not any(run.glob("*.safetensors")):
+    elif run == Path(name).absolute() and run and not _has_weights(run):
         destination = run / default_name
     else:
         raise InputError(f"{name} is not a run's folder, so export needs a --save of its own")
@@ -38,7 +38,7 @@ def plan_export(config: ModelSettings, default_name: str) -> tuple[Source, Path,
         destination.is_file() or any(not path.match(".*.partial") for path in destination.iterdir())
     ):
         earlier = read_versioned(destination / ARGS_FILE) if (destination / ARGS_FILE).is_file() else {}
-        if not (earlier.get("settings") and (UNFINISHED in earlier or any(destination.glob("*.safetensors")))):
+        if not (earlier.get("settings") and (UNFINISHED in earlier or _has_weights(destination))):
             raise InputError(f"--save {destination} is neither empty nor an earlier export; name another folder")
     if (
         config.save
@@ -57,3 +57,7 @@ def plan_export(config: ModelSettings, default_name: str) -> tuple[Source, Path,
         if run and (top / name).is_file() and key in (described := read_versioned(top / name)):
             steps["exported_step"] = described[key]
     return source, destination, steps | args
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors")) or any(folder.glob("*.onnx"))

@@ -1,5 +1,6 @@
 """Writes Hugging Face folders, a tensor at a time, so that no rank holds the whole model."""
 
+import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -10,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from tunebook.core.console import without_secrets
-from tunebook.core.errors import InputError, stopped_by
+from tunebook.core.errors import InputError, RunError, stopped_by
 from tunebook.core.files import write_json
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.stalls import expecting_progress
@@ -20,7 +21,7 @@ from tunebook.core.model.shards import whole
 from tunebook.core.signals import stop_signal
 from tunebook.core.sources.models import Source
 from tunebook.core.sources.run_files import BASE_KEY, FORMAT_VERSION, PEFT_FILES, TUNED_FILES
-from tunebook.core.weights.export_folder import export_folder
+from tunebook.core.weights.destination import export_folder
 from tunebook.core.weights.layout import Layout, Piece, base_tensors, is_stored, match_layout, published_layout
 from tunebook.core.weights.load import read_pieces
 from tunebook.core.weights.overlays import Overlay, open_overlays, peft_keys, stored_name, stored_tensors
@@ -28,6 +29,17 @@ from tunebook.core.weights.side_files import copy_side_files
 from tunebook.core.weights.tensor_files import Fetch, TensorFiles, TensorInfo, write_model_files, write_tensor_files
 
 DEFAULT_SHARD_BYTES = 5 * 2**30
+REHEARSAL = "rehearsal"
+
+
+def rehearse_export(export: Callable[[Path, dict[str, Any]], None]) -> None:
+    """Runs `export(folder, args)` without its tensors, to find a fault before training. Every rank must call this."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            export(Path(folder), {REHEARSAL: True})
+        except RunError as error:
+            error.args = (f"the export would fail after training: {error}",)
+            raise
 
 
 def save_model(
@@ -48,7 +60,7 @@ def save_model(
     layout = published_layout(model)
     infos = {piece.name: TensorInfo(piece.shape, tensors[name].dtype) for name in layout for piece in layout[name]}
 
-    def write(partial: Path, read: Fetch) -> None:
+    def write_side_files(partial: Path) -> None:
         if model.can_generate():
             model.generation_config.save_pretrained(partial)
         if source:
@@ -57,9 +69,11 @@ def save_model(
         model.config.save_pretrained(partial)
         if processor is not None:
             processor.save_pretrained(partial)
+
+    def write_weights(partial: Path, read: Fetch) -> None:
         write_model_files(partial, infos, _piece_fetcher(layout, read), max_shard_bytes)
 
-    _write_folder(folder, write, args, lambda name: whole(tensors[name]))
+    _write_folder(folder, write_side_files, write_weights, args, lambda name: whole(tensors[name]))
 
 
 def _piece_fetcher(layout: Layout, get: Fetch) -> Fetch:
@@ -75,12 +89,19 @@ def _piece_fetcher(layout: Layout, get: Fetch) -> Fetch:
 
 
 def _write_folder(
-    folder: Path, write: Callable[[Path, Fetch], None], args: Mapping[str, Any] | None, read: Fetch
+    folder: Path,
+    write_side_files: Callable[[Path], None],
+    write_weights: Callable[[Path, Fetch], None],
+    args: Mapping[str, Any] | None,
+    read: Fetch,
 ) -> None:
     """Rank 0 writes. `read` may be a collective, so it names each tensor first.
 
     The other ranks wait for the names on the CPU, where no device's time-out applies.
     """
+    if args and REHEARSAL in args:
+        ranks.together(lambda: write_side_files(folder), ranks.is_main())
+        return
 
     def next_name(own: str | None = None) -> str | None:
         names, signals = zip(*ranks.gather((own, stop_signal())), strict=True)
@@ -95,7 +116,8 @@ def _write_folder(
     with expecting_progress(False):
         if ranks.is_main():
             with export_folder(folder, args) as partial:
-                write(partial, read_together)
+                write_side_files(partial)
+                write_weights(partial, read_together)
             next_name()
         else:
             while (name := next_name()) is not None:
@@ -174,7 +196,7 @@ def export_model(
     twins = {name: first_name[everything[name]] for name in ignored if name in everything}
     layout = layout | {name: [Piece(name, ignored[name].shape)] for name in twins}
 
-    def write(partial: Path, read: Fetch) -> None:
+    def write_weights(partial: Path, read: Fetch) -> None:
         fetch_piece = _piece_fetcher(layout, lambda name: get(twins.get(name, name), read))
 
         def fetch(name: str) -> torch.Tensor:
@@ -182,10 +204,9 @@ def export_model(
                 read(name)
             return files.read(name) if name in ignored and name not in twins else fetch_piece(name)
 
-        write_side_files(partial)
         write_model_files(partial, infos | ignored, fetch, max_shard_bytes)
 
-    _write_folder(folder, write, args, tuned.read)
+    _write_folder(folder, write_side_files, write_weights, args, tuned.read)
 
 
 def export_tuned_weights(
@@ -200,10 +221,12 @@ def export_tuned_weights(
     names = {keys.get(name, stored_name(name)): name for name in shapes if stored_name(name) in tuned.names}
     infos = {key: TensorInfo(shapes[name], torch.float32) for key, name in names.items()}
 
-    def write(partial: Path, read: Fetch) -> None:
+    def write_side_files(partial: Path) -> None:
         write_json(partial / description_file, tuning if is_peft else {**tuning, "format_version": FORMAT_VERSION})
-        write_tensor_files(partial, {weights_file: infos}, infos, lambda key: read(stored_name(names[key])))
         if processor is not None:
             processor.save_pretrained(partial)
 
-    _write_folder(folder, write, args, tuned.read)
+    def write_weights(partial: Path, read: Fetch) -> None:
+        write_tensor_files(partial, {weights_file: infos}, infos, lambda key: read(stored_name(names[key])))
+
+    _write_folder(folder, write_side_files, write_weights, args, tuned.read)

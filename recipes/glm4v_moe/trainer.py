@@ -1,5 +1,8 @@
 """Training, top to bottom. Every rank runs all of it."""
 
+from pathlib import Path
+from typing import Any
+
 import torch
 
 from tunebook.core.data import Batches, MicroBatch
@@ -14,7 +17,7 @@ from tunebook.core.vlm import (
     token_log_probabilities,
     with_stand_in,
 )
-from tunebook.core.weights import Tuned
+from tunebook.core.weights import Tuned, rehearse_export
 
 from . import demo
 from .card import write_card
@@ -65,6 +68,11 @@ def train(config: Config) -> None:
             evaluation = evaluate(loaded, held_out, config, most_generated=most_generated) if held_out else None
             return preference.with_held_out(evaluation) if preference and evaluation else evaluation
 
+        def write_export(folder: Path, args: dict[str, Any]) -> None:
+            tuned = Tuned.in_memory(model, loaded.changed | expert_load.moved_biases())
+            export(tuned, loaded.lora, source, folder, config, args)
+
+        rehearse_export(write_export)
         steps_done = run.start(step, GROUPS, loaded.lora, also_keep=loaded.changed)
         run.evaluate_if_due(steps_done, score)
         for batch in batches.after(steps_done, padded=loaded.padded):
@@ -73,9 +81,7 @@ def train(config: Config) -> None:
             if run.save_then_evaluate(batch.step, score):
                 return
 
-        args = run.prepare_export()
-        tuned = Tuned.in_memory(model, loaded.changed | expert_load.moved_biases())
-        export(tuned, loaded.lora, source, run.export_folder, config, args)
+        write_export(run.export_folder, run.prepare_export())
         write_card(run.export_folder, source, config)
         run.finish(score(most_generated=None))
         if is_demo:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tunebook.core import read_json
 from tunebook.core.sources import Source
 from tunebook.core.weights import Card, save_card
 
@@ -36,6 +37,9 @@ def write_card(folder: Path, source: Source, config: Config) -> None:
 
 
 def usage(card: Card) -> list[str]:
+    if read_json(card.folder / "config.json")["model_type"] != "luke":
+        windows = "tunebook cuts a long passage into windows, with the run's limits:"
+        return [windows, card.python(WITH_TUNEBOOK), "transformers loads it too:", card.python(WITH_TRANSFORMERS)]
     mentions = "The run linked entities with a `--mention-candidates` file, which is not in this folder."
     return [
         "tunebook cuts a long passage into windows and finds its entities, with the run's limits:",

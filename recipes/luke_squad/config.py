@@ -1,12 +1,13 @@
 """This recipe's settings, on top of the common ones."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from tunebook.core import InputError, RunConfig, UsedBy
 
-SPECIAL_TOKENS = 4  # <s> question </s></s> passage </s>
+SPECIAL_TOKENS = 4  # <s> question </s></s> passage </s>; BERT has one less
 LEAST_PASSAGE_TOKENS = 16
 
 TRAINING = UsedBy("train")
@@ -17,11 +18,11 @@ READING = UsedBy("train", "eval", "predict", "check")
 @dataclass(frozen=True)
 class Config(RunConfig):
     USUAL_CHECKPOINTS = ("studio-ousia/luke-base", "studio-ousia/luke-large", "FacebookAI/roberta-base")
-    INHERITED = (
+    SCORING = (
         *("seq_length", "doc_stride", "max_question_length", "max_answer_length"),
-        *("entities", "max_entities", "squad_version", "no_answer_threshold"),
+        *("entities", "max_entities", "squad_version", "no_answer_threshold", "language"),
     )
-    SCORING = INHERITED
+    INHERITED = (*SCORING, "plain")
     HAS_READER = True
     RESULT_FILES = ("predictions.json", "nbest.json", "null_odds.json")
     SCORES: ClassVar = {"f1": "max", "exact_match": "max"}
@@ -60,6 +61,10 @@ class Config(RunConfig):
     negative: Annotated[bool, UsedBy("train", "check")] = True
     """Also train on the windows of an answerable question that do not hold its answer."""
 
+    plain: Annotated[bool, UsedBy(*READING.verbs, "export")] = False
+    """Run RoBERTa in transformers' own question-answering class, as other encoders do, and not as LUKE."""
+    language: Annotated[str | None, READING] = None
+    """The data's language, such as zh: score as MLQA does, not as SQuAD, and use mLUKE's entity titles in it."""
     entities: Annotated[bool, READING] = True
     """Give the model the entities that question and passage mention."""
     mention_candidates: Annotated[Path | None, READING] = None
@@ -100,5 +105,7 @@ class Config(RunConfig):
                 f"--seq-length {self.seq_length} leaves no room for the passage "
                 f"beside --max-question-length {self.max_question_length}"
             )
+        if self.language is not None and not re.fullmatch("[a-z]{2}", self.language):
+            raise InputError(f"--language takes a code of two small letters, such as de or zh; not {self.language}")
         if not self.entities and (self.mention_candidates or self.entity_vocab):
             raise InputError("--no-entities contradicts --mention-candidates and --entity-vocab")

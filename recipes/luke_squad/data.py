@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,10 +23,11 @@ from tunebook.core.data import (
 from tunebook.core.hardware import to_device
 from tunebook.core.sources import resolve_source
 
-from .config import SPECIAL_TOKENS, Config
+from .config import Config
 from .features import Features, load_features
 from .model import NO_TARGET
-from .packing import Packed, pack
+from .packing import pack
+from .plain import pad
 from .pretrained import Pretrained, describe_pretrained
 from .squad import Question, open_unlabelled, question_ids, question_reader
 from .tiny import write_tiny
@@ -88,7 +90,7 @@ class Windows:
             if too_long := int((lengths > limit).sum()):
                 (log.warning if too_long > USUAL_SHARE_OF_LONG_ANSWERS * len(lengths) else log.info)(
                     "%s: %d of %d answers have more tokens than --max-answer-length %d, and cannot be predicted whole. "
-                    "99%% fit in %d",
+                    "99%% fit in --max-answer-length %d",
                     *(name, too_long, len(lengths), limit, np.percentile(lengths, 99, method="higher")),
                 )
 
@@ -114,7 +116,8 @@ class Windows:
     def cost(self, index: int) -> int:
         question, start, end = self._windows[index]
         first_token, end_token = self._features.texts[self._features.questions[question, 0], :2]
-        return int(min(end_token - first_token, self._config.max_question_length) + end - start + SPECIAL_TOKENS)
+        asked = min(end_token - first_token, self._config.max_question_length)
+        return int(asked + end - start + self._pretrained.special_tokens)
 
     def load(self, index: int, epoch: int) -> Window:
         config, tokenizer = self._config, self._pretrained.tokenizer
@@ -129,8 +132,8 @@ class Windows:
             notes.append(f"had its question cut to --max-question-length {config.max_question_length}")
         asked = asked[: config.max_question_length]
         opening, separator = [tokenizer.cls_token_id], [tokenizer.sep_token_id]
-        input_ids = np.concatenate([opening, asked[:, 0], separator * 2, passage[start:end, 0], separator])
-        passage_at = len(asked) + 3
+        before = np.concatenate([opening, asked[:, 0], separator * self._pretrained.family.separators])
+        input_ids, passage_at = np.concatenate([before, passage[start:end, 0], separator]), len(before)
         shift = passage_at - start
 
         inside = (start <= passage_mentions[:, 0]) & (passage_mentions[:, 1] <= end)
@@ -157,13 +160,16 @@ class Windows:
             answer=(first + shift, last + shift) if start <= first and last < end else (0, 0),
         )
 
-    def collate(self, windows: Sequence[Window], device: torch.device) -> tuple[Packed, torch.Tensor]:
+    def collate(self, windows: Sequence[Window], device: torch.device) -> tuple[Any, torch.Tensor]:
         """The model's input and the targets [2, B]. A rank without samples gets one window that has no target."""
         targets = torch.tensor([window.answer for window in windows] or [(NO_TARGET, NO_TARGET)]).T
         windows, pretrained = windows or [self.load(0, 0)], self._pretrained
+        words = [window.input_ids for window in windows]
+        if not pretrained.is_luke:
+            starts = [window.passage_at for window in windows] if pretrained.family.has_segments else None
+            return pad(words, starts, pretrained.config.pad_token_id, device), to_device(targets, device)
         entities = [window.entities for window in windows] if self.uses_entities else None
         first_position = pretrained.config.pad_token_id + 1  # as RoBERTa counts
-        words = [window.input_ids for window in windows]
         return pack(words, entities, first_position, pretrained.max_mention_length, device), to_device(targets, device)
 
     def show(self, sample: Window) -> str:

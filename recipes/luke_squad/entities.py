@@ -7,15 +7,18 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
-from tunebook.core import InputError
+from tunebook.core import InputError, first_few, log
 from tunebook.core.data import read_text
 
 from .squad import Mention
 
 SPECIAL_ENTITIES = ("[PAD]", "[UNK]", "[MASK]", "[MASK2]")
-# Chinese and Japanese have no spaces, so each of their characters is a word. Combining accents belong to theirs.
-UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-WORD = re.compile(rf"(?:[^\W{UNSPACED}]|[\u0300-\u036f])+|\S")
+# Thai, Japanese and Chinese have no spaces, so each of their characters is a word.
+UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+# These belong to their word, but are no letters to `re`: accents, and the vowels of Arabic and of India's scripts.
+MARKS = "\u0300-\u036f\u064b-\u065f\u0900-\u0963\u0966-\u0dff"
+WORD = re.compile(rf"(?:[^\W{UNSPACED}]|[{MARKS}])+|\S")
+PREFIXED = re.compile("[a-z]{2}:")  # mLUKE's titles, such as de:Berlin
 
 Vocabulary = dict[str, int]
 
@@ -33,7 +36,12 @@ def parse_vocabulary(text: str, name: str) -> Vocabulary:
             return {str(title): int(number) for title, number in json.loads(text).items()}
         if name.endswith(".jsonl"):
             records = [json.loads(line) for line in lines if line.strip()]
-            return {title: int(record["id"]) for record in records for title, _ in record["entities"]}
+            entries = [(title, code, int(record["id"])) for record in records for title, code in record["entities"]]
+            is_multilingual = len({code for _, code, _ in entries if code}) > 1
+            return {
+                f"{code}:{title}" if is_multilingual and title not in SPECIAL_ENTITIES else title: number
+                for title, code, number in entries
+            }
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{name} is not an entity vocabulary ({error!r})") from None
     return {line.split("\t")[0].strip(): number for number, line in enumerate(lines) if line.strip()}
@@ -43,6 +51,22 @@ def new_vocabulary(titles: Vocabulary) -> Vocabulary:
     """Numbers the titles afresh after the special entities, since id 0 is padding."""
     names = dict.fromkeys([*SPECIAL_ENTITIES, *sorted(titles, key=titles.__getitem__)])
     return {title: number for number, title in enumerate(names)}
+
+
+def titles_in(vocabulary: Vocabulary, language: str | None) -> Vocabulary:
+    """Of mLUKE's titles, those of one language without their prefix. Other vocabularies stay as they are."""
+    titles = [title for title in vocabulary if title not in SPECIAL_ENTITIES]
+    if not (titles and all(map(PREFIXED.match, titles))):
+        return vocabulary
+    languages = sorted({title[:2] for title in titles})
+    if language is None:
+        language = "en" if "en" in languages else languages[0]
+        log.info("using the entity titles of the language %s; --language chooses another", language)
+    if language not in languages:
+        raise InputError(
+            f"the model has no entity titles in {language}, only in {first_few(languages, 30)}. Add --no-entities"
+        )
+    return {title[3:]: vocabulary[title] for title in titles if title[:2] == language}
 
 
 def read_candidates(path: Path, encoding: str | None) -> dict[str, dict[str, str]]:
@@ -84,15 +108,18 @@ class Linker:
     Titles must match in case: half a million of them include nearly every common word.
     """
 
-    def __init__(self, vocabulary: Vocabulary, candidates: dict[str, dict[str, str]] | None) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, candidates: dict[str, dict[str, str]] | None, language: str | None = None
+    ) -> None:
         self._vocabulary, self._candidates = vocabulary, candidates
+        self._in_language = titles_in(vocabulary, language)
         self._by_article: dict[str, Matcher] = {}
         self.unknown_titles: set[str] = set()
         self.unknown_articles: set[str] = set()
 
     @cached_property
     def _titles(self) -> Matcher:
-        return Matcher({title: title for title in self._vocabulary if title not in SPECIAL_ENTITIES})
+        return Matcher({title: title for title in self._in_language if title not in SPECIAL_ENTITIES})
 
     def _matcher(self, article: str) -> Matcher:
         if self._candidates is None:
@@ -103,11 +130,15 @@ class Linker:
             self._by_article[article] = Matcher(self._candidates.get(plain_title(article), {}), str.lower)
         return self._by_article[article]
 
+    def _number(self, title: str) -> int | None:
+        tables, spellings = (self._in_language, self._vocabulary), (title, plain_title(title))
+        return next((table[name] for table in tables for name in spellings if name in table), None)
+
     def link(self, text: str, article: str, given: list[Mention] | None) -> list[tuple[int, int, int]]:
         """The start, the end and the entity's id of each mention that is in the vocabulary."""
         linked = []
         for mention in self._matcher(article).find(text) if given is None else given:
-            number = self._vocabulary.get(mention.title, self._vocabulary.get(plain_title(mention.title)))
+            number = self._number(mention.title)
             if number is None:
                 self.unknown_titles.add(mention.title)
             else:

@@ -19,16 +19,24 @@ from .config import Config
 from .data import Windows
 from .decode import WindowResult, best_spans, decode_window
 from .model import Loaded, load_model
-from .packing import SpanLogits
 from .pretrained import describe_pretrained
-from .scoring import best_threshold, has_unanswerable, score_answer, score_predictions
+from .scoring import (
+    MLQA_ARTICLES,
+    SINGLE,
+    Gold,
+    best_threshold,
+    has_unanswerable,
+    score_answer,
+    score_predictions,
+    unspaced_language,
+)
 from .squad import Question, open_unlabelled, question_ids, question_reader
 from .tiny import write_tiny
 
 
 def evaluate(loaded: Loaded, dataset: Windows, config: Config, *, scored: bool = True) -> Evaluation:
     """Every rank must call this."""
-    results, span_logits = {}, SpanLogits(loaded.model)
+    results, span_logits = {}, loaded.span_logits()
     with evaluating(loaded.model, loaded.dtype) as device:
         for micro_batch in evaluation_batches(dataset, config):
             logits = span_logits(dataset.collate(micro_batch.samples, device)[0]).cpu()
@@ -43,7 +51,7 @@ def evaluate(loaded: Loaded, dataset: Windows, config: Config, *, scored: bool =
 def answer_questions(results: Sequence[WindowResult], dataset: Windows, config: Config, *, scored: bool) -> Evaluation:
     may_abstain = config.squad_version == "2.0" or (config.squad_version == "auto" and dataset.has_unanswerable)
     rows: list[dict[str, Any]] = []
-    n_best, null_odds = {}, {}
+    n_best, null_odds, language = {}, {}, config.language
     for number, group in groupby(results, key=lambda result: result.question):
         windows, question, name = list(group), dataset.records[number], dataset.ids[number]
         spans = best_spans(windows, config.n_best)
@@ -65,7 +73,7 @@ def answer_questions(results: Sequence[WindowResult], dataset: Windows, config: 
         rows.append(
             {"id": name, "prediction": found["text"], "reference": question.answers}
             | {"start": found["start"], "end": found["end"], "question": question.text, "confidence": confidence}
-            | ({"label_doubt": choices[chosen][1] - _best_right(choices, question.answers or [])} if scored else {})
+            | ({"label_doubt": choices[chosen][1] - _best_right(choices, question.answers, language)} if scored else {})
         )
 
     answers = {row["id"]: row["prediction"] for row in rows}
@@ -74,37 +82,40 @@ def answer_questions(results: Sequence[WindowResult], dataset: Windows, config: 
         return Evaluation({}, rows, files)
     gold = {row["id"]: row["reference"] for row in rows}
     # Every question has a window, so a row's position is its question's number.
-    scores, version_2 = _scores(rows, dataset.records), has_unanswerable(gold)
+    scores, version_2 = _scores(rows, dataset.records, language), has_unanswerable(gold)
     for row in rows:
-        row["f1"] = 100 * score_answer(row["prediction"], row["reference"], version_2=version_2)[1]
+        row["f1"] = 100 * score_answer(row["prediction"], row["reference"], version_2=version_2, language=language)[1]
     if may_abstain:
-        scores |= best_threshold(gold, {name: spans[0]["text"] for name, spans in n_best.items()}, null_odds)
+        scores |= best_threshold(gold, {name: spans[0]["text"] for name, spans in n_best.items()}, null_odds, language)
     wrong = sorted(
         (number for number, row in enumerate(rows) if row["f1"] < 100), key=lambda number: rows[number]["f1"]
     )
     worst = [_example(number, dataset.records[number], rows[number]) for number in wrong[: Example.SHOWN]]
-    return Evaluation(scores, rows, files, worst, **_by_sample(rows, dataset.records))
+    return Evaluation(scores, rows, files, worst, **_by_sample(rows, dataset.records, language))
 
 
-def _best_right(choices: list[tuple[str, float]], answers: list[str]) -> float:
+def _best_right(choices: list[tuple[str, float]], answers: list[str] | None, language: str | None) -> float:
     """The score of the best choice that matches a gold answer. If none does, it is at most that of the last span."""
-    right = [score for text, score in choices if score_answer(text, answers, version_2=True)[0]]
+    right = [
+        score for text, score in choices if score_answer(text, answers or [], version_2=True, language=language)[0]
+    ]
     return max(right, default=min(score for text, score in choices if text))
 
 
-def _by_sample(rows: list[dict[str, Any]], records: Selection[Question]) -> dict[str, Any]:
-    """An evaluation's measures and subjects, from a row for each question."""
+def _by_sample(rows: list[dict[str, Any]], records: Selection[Question], language: str | None) -> dict[str, Any]:
+    """An evaluation's measures, subjects and rules, from a row for each question."""
     version_2 = not all(row["reference"] for row in rows)
     pairs = [
         (0.0, 0.0)
         if row["prediction"] is None
-        else score_answer(row["prediction"], row["reference"], version_2=version_2)
+        else score_answer(row["prediction"], row["reference"], version_2=version_2, language=language)
         for row in rows
     ]
     questions = (records[number] for number in range(len(rows)))
     return {
         "measures": {name: Measure([100 * pair[n] for pair in pairs]) for n, name in enumerate(("exact_match", "f1"))},
         "subjects": [Subject.of(each.answers, question=each.text, document=each.context) for each in questions],
+        "rules": {"language": language} if language else {},
     }
 
 
@@ -125,17 +136,27 @@ def _example(place: int, question: Question, row: dict[str, Any]) -> Example:
     return Example(f"F1 {row['f1']:.0f}", {"question": question.text, "passage": passage, **said}, place=place)
 
 
-def _scores(rows: list[dict[str, Any]], records: Selection[Question]) -> dict[str, Any]:
+def _warn_of_language(gold: Gold, language: str | None) -> None:
+    if language is None and (found := unspaced_language(gold)):
+        log.warning("F1 compares words between spaces, and most of these answers have none. Add --language %s", found)
+    elif language and language not in MLQA_ARTICLES | SINGLE:
+        log.warning("MLQA has no rule for --language %s: words end at spaces, and articles count", language)
+
+
+def _scores(rows: list[dict[str, Any]], records: Selection[Question], language: str | None) -> dict[str, Any]:
     """Of a row for each question: the total, and each source's own."""
+    _warn_of_language({row["id"]: row["reference"] for row in rows}, language)
 
     def score(rows: list[dict[str, Any]]) -> dict[str, float]:
         answers = {row["id"]: row["prediction"] for row in rows if row["prediction"] is not None}
-        return score_predictions({row["id"]: row["reference"] for row in rows}, answers)
+        return score_predictions({row["id"]: row["reference"] for row in rows}, answers, language)
 
     return score(rows) | records.sources.scores(dict(enumerate(rows)), score)
 
 
-def score_file(path: Path, records: Selection[Question], encoding: str | None) -> Evaluation:
+def score_file(
+    path: Path, records: Selection[Question], encoding: str | None, language: str | None = None
+) -> Evaluation:
     is_ours = path.name == "predictions.json" and path.with_name("nbest.json").exists()  # and so in UTF-8
     try:
         text = read_text(path, encoding=None if is_ours else encoding)
@@ -149,7 +170,8 @@ def score_file(path: Path, records: Selection[Question], encoding: str | None) -
     if missing:
         log.warning("%d question(s) have no prediction and score 0: %s", len(missing), first_few(missing))
     rows = [{"id": name, "prediction": answers.get(name), "reference": gold[name]} for name in gold]
-    return Evaluation(_scores(rows, records) | {"missing": len(missing)}, rows, **_by_sample(rows, records))
+    scores = _scores(rows, records, language) | {"missing": len(missing)}
+    return Evaluation(scores, rows, **_by_sample(rows, records, language))
 
 
 def run_eval(config: Config) -> None:
@@ -157,7 +179,7 @@ def run_eval(config: Config) -> None:
         raise InputError("eval scores either --predictions or the model in --load, not both")
     records = open_evaluation(config, question_reader(config, "texts"))
     if config.predictions:
-        evaluation = score_file(config.predictions, records, config.encoding)
+        evaluation = score_file(config.predictions, records, config.encoding, config.language)
         evaluation.write(config.output_folder())
         evaluation.announce(config.path("save"), shown=0)
     else:

@@ -11,17 +11,16 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
 
-from tunebook.core import cached_folder, digest, first_few, log, read_json, track, write_json
+from tunebook.core import BadRow, cached_folder, digest, first_few, log, read_json, track, write_json
 from tunebook.core.data import Selection
 
-from .config import SPECIAL_TOKENS, Config
+from .config import Config
 from .entities import Linker, read_candidates
 from .pretrained import Pretrained
 from .squad import Mention, Question
 
-VERSION = 2
+VERSION = 3
 WIDTHS = {"tokens": 3, "mentions": 3, "texts": 4, "questions": 4, "windows": 3}
 
 
@@ -44,15 +43,21 @@ def load_features(records: Selection[Question], pretrained: Pretrained, config: 
     candidates = read_candidates(config.mention_candidates, config.encoding) if config.mention_candidates else None
     key = digest(
         (VERSION, records.fingerprint, config.ignore_fields, pretrained.tokenizer_digest),
-        (config.seq_length, config.doc_stride, config.max_question_length),
-        uses_entities and (pretrained.entity_vocabulary, candidates),
+        (
+            config.seq_length,
+            config.doc_stride,
+            config.max_question_length,
+            pretrained.family.separators,
+            pretrained.is_luke,
+        ),
+        uses_entities and (pretrained.entity_vocabulary, candidates, config.language),
     )
     built = False
 
     def build(partial: Path) -> None:
         nonlocal built
         built = True
-        linker = Linker(pretrained.entity_vocabulary, candidates) if uses_entities else None
+        linker = Linker(pretrained.entity_vocabulary, candidates, config.language) if uses_entities else None
         features, warnings = build_features(records, pretrained, linker, config)
         for name, values in vars(features).items():
             np.save(partial / f"{name}.npy", values)
@@ -70,9 +75,10 @@ def build_features(
     records: Selection[Question], pretrained: Pretrained, linker: Linker | None, config: Config
 ) -> tuple[Features, list[str]]:
     """With any warnings."""
-    builder = _Builder(pretrained.plain_tokenizer, linker, config)
+    builder = _Builder(pretrained, linker, config)
     for index in track(range(len(records)), f"building windows for {records.path.name}", len(records)):
-        builder.add_question(index, records[index])
+        with records.naming_row(index):
+            builder.add_question(index, records[index])
     arrays = {name: np.frombuffer(builder.columns[name], dtype=np.int32).reshape(-1, WIDTHS[name]) for name in WIDTHS}
     return Features(**arrays), builder.warnings()
 
@@ -99,9 +105,10 @@ class _Text:
 
 
 class _Builder:
-    def __init__(self, tokenizer: Tokenizer, linker: Linker | None, config: Config) -> None:
+    def __init__(self, pretrained: Pretrained, linker: Linker | None, config: Config) -> None:
         self.columns = {name: array("i") for name in WIDTHS}
-        self._tokenizer, self._linker, self._config = tokenizer, linker, config
+        self._tokenizer, self._linker, self._config = pretrained.plain_tokenizer, linker, config
+        self._special_tokens = pretrained.special_tokens
         self._last_passage: tuple[object, _Text] | None = None
         self._counts: Counter[str] = Counter()
 
@@ -127,6 +134,8 @@ class _Builder:
         if not self._last_passage or self._last_passage[0] != passage_key:
             self._last_passage = passage_key, self._add_text(*passage_key)
         passage = self._last_passage[1]
+        if not passage.starts:
+            raise BadRow("the tokenizer drops every character of its context")
         asked = self._add_text(question.text, question.title, question.question_entities)
 
         first, end = -1, 0
@@ -137,7 +146,7 @@ class _Builder:
         self.columns["questions"].extend((asked.number, passage.number, first, end - 1))
 
         config = self._config
-        room = config.seq_length - SPECIAL_TOKENS - min(len(asked.starts), config.max_question_length)
+        room = config.seq_length - self._special_tokens - min(len(asked.starts), config.max_question_length)
         spans = window_spans(len(passage.starts), room, config.doc_stride)
         for span in spans:
             self.columns["windows"].extend((index, *span))

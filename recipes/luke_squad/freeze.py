@@ -11,8 +11,8 @@ ENTITY_QUERIES = ("w2e_query", "e2w_query", "e2e_query")
 GROUPS = {
     "entity_table": ("entity_embeddings.entity_embeddings.",),
     "entity_layers": ("luke.entity_embeddings.", *ENTITY_QUERIES),
-    "word_embeddings": ("luke.embeddings.",),
-    "encoder": ("luke.encoder.",),
+    "word_embeddings": (".embeddings.",),
+    "encoder": (".encoder.", ".transformer."),
     "head": ("qa_outputs.",),
 }
 

@@ -1,4 +1,4 @@
-"""`LukeForQuestionAnswering` with its weights, and the loss of a batch of windows."""
+"""The question-answering model with its weights, and the loss of a batch of windows."""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from torch.nn import functional
-from transformers import LukeForQuestionAnswering
+from transformers import LukeForQuestionAnswering, PreTrainedModel
 
 from tunebook.core import InputError, first_few, initialise_parameters, log, resolve_device, resolve_dtype, seeded
 from tunebook.core.model import enable_recompute, group_of
@@ -15,6 +15,8 @@ from tunebook.core.weights import build_empty, load_overlays
 
 from .config import Config
 from .freeze import ENTITY_QUERIES, GROUPS
+from .packing import SpanLogits
+from .plain import PlainSpanLogits, load_encoder
 from .pretrained import Pretrained, read_weights
 
 NO_TARGET = -100
@@ -22,9 +24,13 @@ NO_TARGET = -100
 
 @dataclass(frozen=True)
 class Loaded:
-    model: LukeForQuestionAnswering
+    model: PreTrainedModel
     dtype: torch.dtype
     changed: set[str]  # the tensors that did not come from the base checkpoint
+
+    def span_logits(self) -> nn.Module:
+        """Takes what `Windows.collate` gives."""
+        return SpanLogits(self.model) if self.model.config.model_type == "luke" else PlainSpanLogits(self.model)
 
 
 def load_model(config: Config, source: Source, pretrained: Pretrained, *, training: bool) -> Loaded:
@@ -36,9 +42,12 @@ def load_model(config: Config, source: Source, pretrained: Pretrained, *, traini
     model_config = deepcopy(pretrained.config)
     model_config.num_labels = 2
     if config.dropout is not None:
-        model_config.hidden_dropout_prob = model_config.attention_probs_dropout_prob = config.dropout
-    model = build_empty(LukeForQuestionAnswering, model_config)
-    lacking = _load_base(model, source)
+        model_config.update(dict.fromkeys(pretrained.family.dropouts, config.dropout))
+    if pretrained.is_luke:
+        model = build_empty(LukeForQuestionAnswering, model_config)
+        lacking = _load_base(model, source)
+    else:
+        model, lacking = load_encoder(source.folder, model_config)
     _draw_new_weights(model, lacking, config.seed)
     overlaid = load_overlays(model, source)
     if not training and "qa_outputs.weight" in lacking - overlaid:
@@ -71,7 +80,7 @@ def _load_base(model: nn.Module, source: Source) -> set[str]:
     return set(model.load_state_dict(weights, strict=False, assign=True).missing_keys)
 
 
-def _draw_new_weights(model: LukeForQuestionAnswering, names: set[str], seed: int) -> None:
+def _draw_new_weights(model: PreTrainedModel, names: set[str], seed: int) -> None:
     """As the model's class would. Drawing all its weights first would take seconds and twice the memory."""
     for owner_name in {name.rpartition(".")[0] for name in names}:
         owner = model.get_submodule(owner_name)

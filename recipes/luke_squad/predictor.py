@@ -26,7 +26,9 @@ class Predictor:
         self._loaded = load_model(config, source, self._pretrained, training=False)
         candidates = read_candidates(config.mention_candidates, config.encoding) if config.mention_candidates else None
         uses_entities = config.entities and self._pretrained.has_entities
-        self._linker = Linker(self._pretrained.entity_vocabulary, candidates) if uses_entities else None
+        self._linker = (
+            Linker(self._pretrained.entity_vocabulary, candidates, config.language) if uses_entities else None
+        )
 
     def predict(self, question: Any, context: Any, *, title: str | None = None) -> Any:
         """Answers a question about a passage, which is text or the `Path` of a text file. Lists give a list.

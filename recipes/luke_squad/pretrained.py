@@ -1,7 +1,8 @@
-"""The three things that `--load` may name, brought into one form: LUKE from the hub, its archive, and RoBERTa."""
+"""What `--load` may name, brought into one form: LUKE or mLUKE, its archive, RoBERTa, and plain encoders."""
 
 import json
 import pickle
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import IO, Any
 
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer, LukeConfig, LukeTokenizer
+from transformers import AutoConfig, LukeConfig, PreTrainedConfig
 
-from tunebook.core import InputError, digest, log, read_json, write_json
+from tunebook.core import InputError, digest, log, read_json
 from tunebook.core.data import read_text
 from tunebook.core.sources import Source, find_source, read_config
 from tunebook.core.weights import TensorFiles
@@ -19,8 +20,9 @@ from tunebook.core.weights import TensorFiles
 from . import archive
 from .config import Config
 from .entities import SPECIAL_ENTITIES, Vocabulary, new_vocabulary, parse_vocabulary
+from .plain import ENCODERS, ROBERTA, Family
+from .tokenizing import ENTITY_FILE, load_tokenizer, save_with_entities, text_tokenizer, tokenizer_state
 
-ENTITY_FILE = "entity_vocab.json"
 DEFAULT_MENTION_LENGTH = 30
 NEW_TABLE_WIDTH = 256
 # LUKE's tokenizer adds these to its words whatever the size of the embedding. Question answering never uses them.
@@ -35,7 +37,7 @@ ARCHITECTURE_KEYS = (
 
 @dataclass(frozen=True)
 class Pretrained:
-    config: LukeConfig
+    config: PreTrainedConfig
     tokenizer: Any
     entity_vocabulary: Vocabulary
     max_mention_length: int
@@ -45,74 +47,75 @@ class Pretrained:
     def has_entities(self) -> bool:
         return not self.entity_vocabulary.keys() <= set(SPECIAL_ENTITIES)
 
+    @property
+    def is_luke(self) -> bool:
+        return self.config.model_type == "luke"
+
+    @property
+    def family(self) -> Family:
+        return ROBERTA if self.is_luke else ENCODERS[self.config.model_type]
+
+    @property
+    def special_tokens(self) -> int:
+        """In a window: the first token, the separators and the last."""
+        return 2 + self.family.separators
+
     @cached_property
     def plain_tokenizer(self) -> Tokenizer:
-        """Gives exact offsets, adds nothing, and spells out special tokens that occur in the text."""
-        tokenizer = Tokenizer.from_str(
-            json.dumps(self._tokenizer_state() | {"post_processor": None, "added_tokens": []})
-        )
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
+        return text_tokenizer(self.tokenizer, with_added_words=not self.is_luke)
 
     @cached_property
     def tokenizer_digest(self) -> str:
-        return digest(self._tokenizer_state())
+        return digest(tokenizer_state(self.tokenizer))
 
     def save_pretrained(self, folder: Path) -> None:
-        """The tokenizer's files, with the entity vocabulary where the hub's checkpoints have it."""
-        # Older vocabularies lack [MASK2], which the tokenizer insists on and question answering never uses.
-        stand_in = self.entity_vocabulary.get("[MASK]", 0)
-        absent = [name for name in SPECIAL_ENTITIES if name not in self.entity_vocabulary]
-        entities = self.entity_vocabulary | dict.fromkeys(absent, stand_in)
-        model = self._tokenizer_state()["model"]
-        LukeTokenizer(
-            vocab=model["vocab"],
-            merges=[tuple(pair) for pair in model["merges"]],
-            entity_vocab=entities,
-            max_mention_length=self.max_mention_length,
-            add_prefix_space=getattr(self.tokenizer, "add_prefix_space", False),
-        ).save_pretrained(folder)
-        write_json(folder / ENTITY_FILE, entities)
-
-    def _tokenizer_state(self) -> dict[str, Any]:
-        return dict(json.loads(self.tokenizer.backend_tokenizer.to_str()))
+        """The tokenizer's files."""
+        if self.is_luke:
+            save_with_entities(self.tokenizer, self.entity_vocabulary, self.max_mention_length, folder)
+        else:
+            self.tokenizer.save_pretrained(folder)
 
 
 def describe_pretrained(config: Config, source: Source) -> Pretrained:
     """Everything but the weights."""
     if archive.is_archive(source.folder):
         pretrained = _from_archive(config, source)
-    elif read_config(source.folder, "luke", "roberta")["model_type"] == "luke":
+    elif (model_type := read_config(source.folder, "luke", *ENCODERS)["model_type"]) == "luke":
         pretrained = _from_luke(config, source)
-    else:
+    elif model_type == "roberta" and not config.plain:
         pretrained = _from_roberta(config, source)
+    else:
+        pretrained = _from_encoder(config, source)
 
+    if config.plain and pretrained.is_luke:
+        raise InputError(f"--plain is for RoBERTa, and {source.name} is LUKE. --no-entities runs it without entities")
     if config.entity_vocab and not pretrained.warm_start:
-        raise InputError(f"--entity-vocab is for a RoBERTa warm start; {source.name} has its own entity table")
+        reason = "has its own entity table" if pretrained.is_luke else "runs as a plain encoder"
+        raise InputError(f"--entity-vocab is for a RoBERTa warm start; {source.name} {reason}")
     if config.mention_candidates and not pretrained.has_entities:
         raise InputError(f"--mention-candidates needs an entity vocabulary, and {source.name} has none")
-    if config.entities and not (pretrained.has_entities or pretrained.warm_start):
+    if config.entities and pretrained.is_luke and not (pretrained.has_entities or pretrained.warm_start):
         log.warning("%s has no entity vocabulary, so it runs without entities", source.name)
-    if max(pretrained.entity_vocabulary.values(), default=0) >= pretrained.config.entity_vocab_size:
+    if (
+        pretrained.is_luke
+        and max(pretrained.entity_vocabulary.values(), default=0) >= pretrained.config.entity_vocab_size
+    ):
         raise InputError(f"{source.name}: its entity vocabulary is larger than its entity table")
     words = {token: number for token, number in pretrained.tokenizer.get_vocab().items() if token not in UNUSED_TOKENS}
     source.check_vocabulary(words, pretrained.config.vocab_size)
-    # Positions start after the padding id.
-    if config.seq_length > (longest := pretrained.config.max_position_embeddings - 2):
+    if config.seq_length > (longest := pretrained.config.max_position_embeddings - pretrained.family.unused_positions):
         raise InputError(f"--seq-length {config.seq_length} is more than the {longest} positions of {source.name}")
     return pretrained
 
 
 def _load_tokenizer(folder: Path) -> Any:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError):
-        tokenizer = None
-    # From a folder without its files, transformers builds an empty tokenizer.
-    if tokenizer is None or len(tokenizer) < 256 or tokenizer.pad_token_id != TOKEN_IDS["pad_token_id"]:
-        raise InputError(f"{folder} has no RoBERTa tokenizer; name one with --processor-path")
-    return tokenizer
+    return load_tokenizer(folder, TOKEN_IDS["pad_token_id"])
+
+
+def _from_encoder(config: Config, source: Source) -> Pretrained:
+    model_config = AutoConfig.from_pretrained(source.folder)
+    tokenizer = load_tokenizer(source.processor_folder(config), model_config.pad_token_id)
+    return Pretrained(model_config, tokenizer, new_vocabulary({}), DEFAULT_MENTION_LENGTH, warm_start=False)
 
 
 def _from_luke(config: Config, source: Source) -> Pretrained:
@@ -121,7 +124,7 @@ def _from_luke(config: Config, source: Source) -> Pretrained:
     vocabulary = (
         parse_vocabulary(read_text(path), str(path)) if path.is_file() else getattr(tokenizer, "entity_vocab", {})
     )
-    mention_length = getattr(tokenizer, "max_mention_length", DEFAULT_MENTION_LENGTH)
+    mention_length = tokenizer.init_kwargs.get("max_mention_length", DEFAULT_MENTION_LENGTH)
     model_config = LukeConfig.from_dict(read_json(source.folder / "config.json"))
     return Pretrained(model_config, tokenizer, vocabulary or new_vocabulary({}), mention_length, warm_start=False)
 
@@ -143,7 +146,7 @@ def _from_archive(config: Config, source: Source) -> Pretrained:
     folder = source.processor_folder(config)
     if folder == source.folder:
         # The hub has since moved RoBERTa under its publisher's name.
-        moved = base_name in ("roberta-base", "roberta-large")
+        moved = re.fullmatch("(xlm-)?roberta-(base|large)", base_name)
         folder = find_source(f"FacebookAI/{base_name}" if moved else base_name, weights=False).folder
     architecture = {key: settings[key] for key in ARCHITECTURE_KEYS if settings.get(key) is not None}
     architecture.setdefault("entity_emb_size", architecture.get("hidden_size"))

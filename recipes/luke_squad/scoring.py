@@ -1,7 +1,8 @@
-"""Exact match and F1, by the rules of SQuAD's official scripts."""
+"""Exact match and F1, by the rules of SQuAD's official scripts, or of MLQA's if a language is given."""
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from itertools import groupby
@@ -12,15 +13,43 @@ Gold = Mapping[str, list[str]]
 
 WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 ARTICLES = re.compile(r"\b(a|an|the)\b")
+# What MLQA drops, for each of its languages. It takes Arabic's article from inside words too.
+MLQA_ARTICLES = {
+    "ar": "\u0627\u0644",
+    "de": r"\b(d(er|ie|as|en|em|es)|ein(e[nmsr]?)?)\b",
+    "en": ARTICLES.pattern,
+    "es": r"\b(el|las?|los|un(a|as|os)?)\b",
+    "hi": None,
+    "vi": r"\b(cái|chiếc|của|là|những)\b",
+    "zh": None,
+}
+# Characters that each count as a word. Japanese and Thai are not in MLQA, and follow its rule for Chinese.
+SINGLE = {"zh": "[\u4e00-\u9fa5]", "ja": "[\u3040-\u30ff\u4e00-\u9fa5]", "th": "[\u0e00-\u0e7f]"}
 
 
-def words(text: str) -> list[str]:
-    return ARTICLES.sub(" ", text.lower().translate(WITHOUT_PUNCTUATION)).split()
+def words(text: str, language: str | None = None) -> list[str]:
+    text = text.lower().translate(WITHOUT_PUNCTUATION)
+    if language is None:
+        return ARTICLES.sub(" ", text).split()
+    text = "".join(character for character in text if unicodedata.category(character)[0] != "P")
+    if articles := MLQA_ARTICLES.get(language):
+        text = re.sub(articles, " ", text)
+    return (re.sub(SINGLE[language], r" \g<0> ", text) if language in SINGLE else text).split()
 
 
-def score_answer(prediction: str, answers: list[str], *, version_2: bool) -> tuple[float, float]:
+def unspaced_language(gold: Gold) -> str | None:
+    """The language that most answers are in, if it is one without spaces."""
+    answers = [texts[0] for texts in gold.values() if texts]
+    counts = {code: sum(bool(re.search(pattern, text)) for text in answers) for code, pattern in SINGLE.items()}
+    commonest = max(counts, key=counts.__getitem__)
+    return commonest if 2 * counts[commonest] > len(answers) else None
+
+
+def score_answer(
+    prediction: str, answers: list[str], *, version_2: bool, language: str | None = None
+) -> tuple[float, float]:
     """Exact match and F1 from 0 to 1, each against its best gold answer."""
-    predicted, golds = words(prediction), [words(answer) for answer in answers]
+    predicted, golds = words(prediction, language), [words(answer, language) for answer in answers]
     if version_2:
         golds = [gold for gold in golds if gold] or [[]]
 
@@ -36,11 +65,13 @@ def has_unanswerable(gold: Gold) -> bool:
     return not all(gold.values())
 
 
-def score_predictions(gold: Gold, predictions: Mapping[str, str]) -> dict[str, float]:
+def score_predictions(gold: Gold, predictions: Mapping[str, str], language: str | None = None) -> dict[str, float]:
     """In percent. A question without a prediction scores 0."""
     version_2 = has_unanswerable(gold)
     each = {
-        name: score_answer(predictions[name], answers, version_2=version_2) if name in predictions else (0.0, 0.0)
+        name: score_answer(predictions[name], answers, version_2=version_2, language=language)
+        if name in predictions
+        else (0.0, 0.0)
         for name, answers in gold.items()
     }
     parts = {"": list(gold)}
@@ -57,11 +88,13 @@ def score_predictions(gold: Gold, predictions: Mapping[str, str]) -> dict[str, f
     return scores
 
 
-def best_threshold(gold: Gold, spans: Mapping[str, str], null_odds: Mapping[str, float]) -> dict[str, float]:
+def best_threshold(
+    gold: Gold, spans: Mapping[str, str], null_odds: Mapping[str, float], language: str | None = None
+) -> dict[str, float]:
     """The --no-answer-threshold with the best F1 on this data, given each question's best span."""
 
     def f1(name: str, prediction: str) -> float:
-        return score_answer(prediction, gold[name], version_2=True)[1]
+        return score_answer(prediction, gold[name], version_2=True, language=language)[1]
 
     total = sum(f1(name, "") for name in gold)
     best = total, min(null_odds.values()) - 1

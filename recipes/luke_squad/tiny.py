@@ -11,7 +11,7 @@ from tunebook.core.model import save_tiny
 
 from .demo import CARGOES, FACTS, PORTS, SEAS
 from .entities import new_vocabulary
-from .pretrained import ENTITY_FILE
+from .tokenizing import ENTITY_FILE
 
 SPECIAL_TOKENS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
 SPACE = "Ġ"  # how byte-level vocabularies spell it

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -9,6 +11,7 @@ from tunebook.core.data import Batches, MicroBatch, note_losses
 from tunebook.core.model import replicate
 from tunebook.core.sources import resolve_source
 from tunebook.core.training import Evaluation, TrainStep, build_optimizer, open_run
+from tunebook.core.weights import rehearse_export
 
 from . import demo
 from .card import write_card
@@ -18,7 +21,6 @@ from .evaluate import evaluate
 from .export import export
 from .freeze import GROUPS, freeze
 from .model import load_model, span_losses
-from .packing import SpanLogits
 from .pretrained import describe_pretrained
 from .tiny import write_tiny
 
@@ -36,20 +38,21 @@ def train(config: Config) -> None:
         if config.squad_version == "auto" and dataset.has_unanswerable:
             config = replace(config, squad_version="2.0")
         batches = Batches(dataset, config, padded=True)
-        run.describe(config, source, batches, evaluates=held_out is not None)
+        run.describe(config, source, batches, evaluates=held_out is not None, identity={"--plain": config.plain})
 
         loaded = load_model(config, source, pretrained, training=True)
         freeze(loaded.model, pretrained, config)
         betas = ADAM_BETA1, config.adam_beta2
         optimizer = build_optimizer(loaded.model, config, loaded.dtype, betas=betas, eps=config.adam_eps, groups=GROUPS)
-        span_logits = replicate(SpanLogits(loaded.model))
+        span_logits = replicate(loaded.span_logits())
+        layers: Any = loaded.model.base_model.get_submodule(pretrained.family.layers)
         step = TrainStep(
             span_logits,
             optimizer,
             config,
             batches.total_steps,
             loaded.dtype,
-            blocks=[*loaded.model.luke.encoder.layer, loaded.model.qa_outputs],
+            blocks=[*layers, loaded.model.qa_outputs],
             rate_factor=lambda number: 1.0 if config.bias_correction else undo_bias_correction(number, config),
         )
 
@@ -60,6 +63,10 @@ def train(config: Config) -> None:
         def score() -> Evaluation | None:
             return evaluate(loaded, held_out, config) if held_out else None
 
+        def write_export(folder: Path, args: dict[str, Any]) -> None:
+            export(loaded, pretrained, folder, config, args)
+
+        rehearse_export(write_export)
         steps_done = run.start(step, GROUPS, also_keep=loaded.changed)
         run.evaluate_if_due(steps_done, score)
         for batch in batches.after(steps_done):
@@ -67,7 +74,7 @@ def train(config: Config) -> None:
             if run.save_then_evaluate(batch.step, score):
                 return
 
-        export(loaded, pretrained, run.export_folder, config, run.prepare_export())
+        write_export(run.export_folder, run.prepare_export())
         write_card(run.export_folder, source, config)
         run.finish(score())
         if is_demo:

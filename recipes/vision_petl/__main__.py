@@ -11,14 +11,14 @@ VERBS = ("train", "eval", "predict", "export", "check", "compare")
 
 def run(verb: str, config: Config) -> None:
     # Imported here, so that --help does not wait for torch.
-    from . import compare, data, evaluate, export, trainer
+    from . import check, compare, evaluate, export, trainer
 
     verbs = {
         "train": trainer.train,
         "eval": evaluate.run_eval,
         "predict": evaluate.run_predict,
         "export": export.run_export,
-        "check": data.run_check,
+        "check": check.run_check,
         "compare": compare.run_compare,
     }
     verbs[verb](config)

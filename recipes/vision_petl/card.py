@@ -6,9 +6,13 @@ from tunebook.core import read_json
 from tunebook.core.sources import Source
 from tunebook.core.weights import Card, save_card
 
+from .backbone import MULTI_LABEL
 from .config import Config
+from .dinov3 import CLASSIFIERS
+from .formats import ONNX_FILE
+from .positions import INTERPOLATE, TABLES, asks_to_interpolate
 
-SETTINGS = ("method", "size", "head_lr", "augment", "samples_per_class")
+SETTINGS = ("method", "size", "head_lr", "augment", "samples_per_class", "class_weights")
 CLASSES_SHOWN = 50
 
 WITH_TUNEBOOK = """
@@ -17,15 +21,23 @@ import tunebook
 model = tunebook.load(".")
 print(model.predict("a.png")["prediction"])
 """
-WITH_TRANSFORMERS = """
+PREPROCESSING = """
 from PIL import Image
-from transformers import AutoImageProcessor, AutoModelForImageClassification
+from transformers import AutoConfig, AutoImageProcessor
 
-processor = AutoImageProcessor.from_pretrained(".")
-model = AutoModelForImageClassification.from_pretrained(".")
-logits = model(**processor(Image.open("a.png").convert("RGB"), return_tensors="pt")).logits
-print(model.config.id2label[logits.argmax().item()])
+config, processor = AutoConfig.from_pretrained("."), AutoImageProcessor.from_pretrained(".")
+pixels = processor(Image.open("a.png").convert("RGB"), return_tensors="pt")["pixel_values"]
 """
+STOCK_CLASS = "from transformers import AutoModelForImageClassification as Model"
+WITH_ONNX = """
+import onnxruntime
+
+logits = onnxruntime.InferenceSession("model.onnx").run(None, {"pixel_values": pixels.numpy()})[0]
+"""
+ONE_CLASS = "print(config.id2label[int(logits.argmax())])"
+MANY_CLASSES = (
+    "print([name for number, name in config.id2label.items() if logits[0, number] >= 0])  # a probability of 0.5"
+)
 
 
 def write_card(folder: Path, source: Source, config: Config) -> None:
@@ -34,15 +46,45 @@ def write_card(folder: Path, source: Source, config: Config) -> None:
 
 def usage(card: Card) -> list[str]:
     if card.is_whole:
-        classes = [*read_json(card.folder / "config.json").get("id2label", {}).values()]
+        described = read_json(card.folder / "config.json")
+        classes = described.get("label_names") or [*described.get("id2label", {}).values()]
         grey = " These lines do not scale grey images of 16 bits, as tunebook does." * bool(card.setting("white_level"))
-        others = [f"transformers loads it as a plain classifier.{grey}", card.python(WITH_TRANSFORMERS)]
+        last = MANY_CLASSES if described.get("problem_type") == MULTI_LABEL else ONE_CLASS
+        title, *lines = _without_tunebook(card, described.get("model_type", ""))
+        paragraphs = [title + grey, card.python(PREPROCESSING, *lines, last)]
     else:
         classes, methods = card.tuning["classes"], ", ".join(map(card.code, card.tuning["methods"]))
-        others = [
+        paragraphs = [
             f"Only tunebook loads these weights, which were tuned with {methods}. If that method adds no layers or "
             "tokens, `tunebook vision_petl export --load . --merge --save ../merged` writes a plain classifier."
         ]
+    is_ours = not card.is_whole or any(card.folder.glob("model*.safetensors"))
     names = ", ".join(map(card.code, classes[:CLASSES_SHOWN]))
     more = f", and {len(classes) - CLASSES_SHOWN} more" if len(classes) > CLASSES_SHOWN else ""
-    return [card.python(WITH_TUNEBOOK), *others, "## Classes", f"There are {len(classes)}: {names}{more}."]
+    return [
+        *[card.python(WITH_TUNEBOOK)] * is_ours,
+        *paragraphs,
+        "## Classes",
+        f"There are {len(classes)}: {names}{more}.",
+    ]
+
+
+def _without_tunebook(card: Card, model_type: str) -> list[str]:
+    """A sentence, and the code from `pixels` to `logits`."""
+    if (card.folder / ONNX_FILE).is_file():
+        return ["ONNX Runtime runs it, on a batch of any size.", WITH_ONNX]
+    own = CLASSIFIERS.get(model_type)
+    imports = f"from tunebook.recipes.vision_petl.dinov3 import {own.__name__} as Model" if own else STOCK_CLASS
+    is_adapter = (card.folder / "adapter_config.json").is_file()
+    # A merged model of these types has its positions at the new size.
+    interpolates = (
+        card.setting("image_size") and (is_adapter or model_type not in TABLES) and asks_to_interpolate(model_type)
+    )
+    run = f"logits = model(pixel_values=pixels{f', {INTERPOLATE}=True' * bool(interpolates)}).logits"
+    if not is_adapter:
+        return ["transformers loads it as a plain classifier.", imports, 'model = Model.from_pretrained(".")', run]
+    base = (
+        f"base = Model.from_pretrained({card.hub_id or 'path/to/base'!r}, config=config, ignore_mismatched_sizes=True)"
+    )
+    loading = [imports, "from peft import PeftModel", base, 'model = PeftModel.from_pretrained(base, ".")']
+    return ["peft loads the adapter and the head onto the backbone.", *loading, run]

@@ -10,7 +10,7 @@ from .backbone import Backbone
 
 
 def skip_unread_tokens(backbone: Backbone) -> None:
-    """The backbone then returns the class token alone. DINOv2's head reads every token, so it is left as it is."""
+    """The backbone then returns the class token alone. Other architectures are left as they are."""
     if backbone.model.config.model_type != "vit":
         return
     last = backbone.blocks[-1]

@@ -13,7 +13,7 @@ from tunebook.core.training import evaluating
 from .config import Config
 from .data import Preprocessor
 from .evaluate import top_classes
-from .model import load_model, tuned_setup
+from .model import as_trained, load_model, tuned_setup
 
 
 class Classifier:
@@ -21,8 +21,10 @@ class Classifier:
 
     def __init__(self, path: str | Path, device: str | None = None) -> None:
         source = find_source(str(path))
-        config = Config(device=device, white_level=source.trained_with("white_level"))
-        self._loaded = load_model(config, source, *tuned_setup(source))
+        classes, choice = tuned_setup(source)
+        view = {name: source.trained_with(name) for name in ("white_level", "image_size", "whole_image")}
+        self._config = config = as_trained(Config(device=device, **view), source)
+        self._loaded = load_model(config, source, classes, choice)
         self._preprocess = Preprocessor(config, source)
         self.model, self.classes = self._loaded.model.eval(), self._loaded.classes
 
@@ -35,4 +37,4 @@ class Classifier:
 
     def predict(self, images: Sequence[str | Path | Image.Image], top_k: int = 5) -> list[list[dict[str, Any]]]:
         """For each image its likeliest classes, as `{"class": name, "probability": p}`."""
-        return [top_classes(logits, self.classes, top_k) for logits in self.logits(images)]
+        return [top_classes(logits, self.classes, top_k, self._config.multi_label) for logits in self.logits(images)]

@@ -2,42 +2,47 @@
 
 import dataclasses
 import json
-import statistics
 import subprocess
 import sys
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 from tunebook.core import (
     InputError,
     RunError,
-    format_table,
     handling_stop_signals,
     log,
     read_json,
     without_secrets,
     write_json,
 )
-from tunebook.core.training import claim_folder, read_metrics
+from tunebook.core.sources import resolve_source
+from tunebook.core.training import claim_folder
 
+from .architectures import ARCHITECTURES
+from .backbone import describe
 from .config import Config
-from .methods import METHODS, choose_methods
+from .methods import FOR_ANY_BACKBONE, METHODS, choose_methods, require_possible
+from .ranking import main_score, plot, summarise, table
+from .tiny import write_tiny
 
 FORMAT_VERSION = 1
-NOT_IN_PROTOCOL = ("config", "save", "method", "size", "stop_at_step")
+NOT_IN_PROTOCOL = ("config", "save", "method", "size", "stop_at_step", "lrs", "seeds")
 STAGING = ("data_url", "checkpoint_url", "train_url", "pre_command", "post_command")  # done once, around them all
 
 
 def run_compare(config: Config) -> None:
-    """Each method is a run of its own, in a process of its own, so that it resumes and its peak memory is its own."""
+    """Each run has a process of its own, so that it resumes and its peak memory is its own."""
     config.path("data_path")
     if config.stop_at_step:
         log.warning("`compare` does not use --stop-at-step")
-    entries = list(config.method or METHODS)
+    if config.validate and config.lrs:
+        raise InputError("--lrs are chosen on the pictures of --validate, so the comparison cannot be scored on those")
+    model_type = describe(resolve_source(config, write_tiny, weights=False).folder).model_type
+    entries = [*dict.fromkeys(config.method or (METHODS if model_type in ARCHITECTURES else FOR_ANY_BACKBONE))]
     sizes = {entry: config.size if any(choose_methods([entry]).values()) else () for entry in entries}
     for entry in entries:
-        choose_methods([entry], sizes[entry])
+        require_possible(model_type, choose_methods([entry], sizes[entry]))
     folder = config.path("save")
     with claim_folder(folder):
         protocol = _settle_protocol(config, folder)
@@ -45,16 +50,45 @@ def run_compare(config: Config) -> None:
         urls = [
             f"--{name}={url}" for name, url in (("load", config.load), ("processor-path", config.processor_path)) if url
         ]
-        results = []
+        runs, searches = {}, {}
         for entry in entries:
-            run = folder / entry.replace(":", "-")
-            if not (run / "eval.json").exists():
-                log.info("\n=== %s ===", entry)
-                _train(protocol, run, ["--method", entry, "--size", *map(str, sizes[entry]), *urls])
-            results.append(_result(entry, run))
+            flags = ["--method", entry, "--size", *map(str, sizes[entry]), *urls]
+            runs[entry], searches[entry] = _train_method(config, protocol, entry.replace(":", "-"), flags)
+        score = main_score(config)
+        results = [row | searches[row["method"]] for row in summarise(runs, score)]
         write_json(folder / "compare.json", {"format_version": FORMAT_VERSION, "results": results})
-        _plot(results, folder / "compare.png")
-    log.info("\n%s\nThe figures are in %s, and the plot is compare.png", _table(results), folder / "compare.json")
+        plot(results, score, folder / "compare.png")
+    log.info("\n%s\nThe figures are in %s, and the plot is compare.png", table(results, score), folder / "compare.json")
+
+
+def _train_method(config: Config, protocol: Path, name: str, flags: list[str]) -> tuple[list[Path], dict[str, Any]]:
+    """Returns a run for each seed, and the validation score of each rate that was tried."""
+
+    def trained(name: str, *more: str) -> Path:
+        run = protocol.parent / name
+        if not (run / "eval.json").exists():
+            log.info("\n=== %s ===", name)
+            _train(protocol, run, [*flags, *more])
+        return run
+
+    tried: dict[float, dict[str, Any]] = {}
+    for rate in sorted({*config.lrs}):
+        try:
+            run = trained(f"{name}_lr{rate!r}_validation", "--lr", repr(rate), "--validate")
+            tried[rate] = read_json(run / "eval.json")
+        except RunError as error:
+            if error.status != 1 or not tried:  # After a lower rate that worked, this one has most likely diverged.
+                raise
+            log.warning("%s failed at the rate %g, so that rate is left out", name, rate)
+    if tried:
+        best = max(tried, key=lambda rate: (tried[rate][main_score(config)], -tried[rate]["loss"]))
+        if len(tried) > 1 and best in (min(config.lrs), max(config.lrs)):
+            log.warning("the best rate for %s, %g, is at an end of --lrs. One beyond it may be better", name, best)
+        name, flags = f"{name}_lr{best!r}", [*flags, "--lr", repr(best)]
+    subset = ["--subset-seed", str(config.seed if config.subset_seed is None else config.subset_seed)]
+    runs = [trained(f"{name}_seed{seed}", "--seed", str(seed), *subset) for seed in dict.fromkeys(config.seeds)]
+    searched = {"validation": {repr(rate): scores[main_score(config)] for rate, scores in tried.items()}}
+    return runs or [trained(name)], searched if tried else {}
 
 
 def _settle_protocol(config: Config, folder: Path) -> Path:
@@ -95,44 +129,3 @@ def _wait_passing_signals(child: subprocess.Popen[bytes]) -> int:
     with handling_stop_signals(child.send_signal):
         status = child.wait()
     return status if status >= 0 else 128 - status
-
-
-def _result(entry: str, run: Path) -> dict[str, Any]:
-    steps = [line for line in read_metrics(run / "metrics.jsonl") if "loss" in line]
-    counts, settings = read_json(run / "parameters.json"), read_json(run / "args.json")["settings"]
-    return {
-        "method": entry,
-        "lr": settings["lr"],
-        "trainable": counts["trainable"],
-        **read_json(run / "eval.json"),
-        "train_seconds": sum(line["seconds"] for line in steps),
-        "samples_per_s": statistics.median(line["samples_per_s"] for line in steps),
-        "peak_memory_gib": max(line["peak_memory_gib"] for line in steps),
-    }
-
-
-def _table(results: list[dict[str, Any]]) -> str:
-    columns = {
-        "trainable": ",",
-        "lr": "g",
-        "top1": ".1f",
-        "top5": ".1f",
-        "train_seconds": ".0f",
-        "peak_memory_gib": ".2f",
-    }
-    rows = [[row["method"], *(format(row[name], style) for name, style in columns.items())] for row in results]
-    return format_table(["method", *columns], rows, markdown=True)
-
-
-def _plot(results: list[dict[str, Any]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for result, marker in zip(results, cycle("osD^vPX"), strict=False):
-        label = f"{result['method']}: {result['train_seconds']:.0f} s, {result['peak_memory_gib']:.1f} GiB"
-        axes.scatter(result["trainable"], result["top1"], marker=marker, s=60, label=label)
-    axes.set(xscale="log", xlabel="trainable parameters, head included", ylabel="top-1 (%)")
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside right center", title="training time, peak memory", frameon=False)
-    figure.savefig(path, dpi=110)

@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from tunebook.core import RunConfig, UsedBy
+from tunebook.core import InputError, RunConfig, UsedBy, log
 
 DEFAULT_EPOCHS = 10
 TRAINING = UsedBy("train")
 RUNNING = UsedBy("train", "eval", "predict")
+AUGMENTING = UsedBy("train", "check")
+READING = UsedBy(*RUNNING.verbs, "check")
+COMPARING = UsedBy("compare")
+ONE_LABEL_SCORES, MULTI_LABEL_SCORES = ("top1", "top5", "mean_class_top1"), ("map", "micro_f1", "exact_match")
 
 
 @dataclass(frozen=True)
@@ -28,13 +32,16 @@ class FreezeConfig:
 @dataclass(frozen=True)
 class Config(RunConfig):
     USUAL_CHECKPOINTS = ("facebook/dinov2-small", "google/vit-base-patch16-224-in21k")
-    INHERITED = SCORING = ("white_level",)
+    SCORING = ("white_level", "image_size", "whole_image", "threshold", "validate")
+    INHERITED = ("white_level", "image_size", "whole_image", "threshold", "mirror", "crop_scale", "multi_label")
     HAS_READER = True
     RESULT_FILES = ("per_class.json", "confusion.json")
-    SCORES: ClassVar = {"top1": "max", "top5": "max", "mean_class_top1": "max", "loss": "min"}
+    SCORES: ClassVar = dict.fromkeys((*ONE_LABEL_SCORES, "macro_f1", *MULTI_LABEL_SCORES), "max") | {"loss": "min"}
     OWN_VERBS: ClassVar = {"compare": "train"}
     MICRO_BATCH_CAP_ON_CPU = 4  # more is hardly faster there, and takes much more memory
 
+    save: Annotated[Path | None, UsedBy("train", "eval", "predict", "export", "check")] = None
+    """Where the output goes (default: under runs/). Training again with the same folder resumes."""
     method: Annotated[tuple[str, ...], TRAINING] = ()
     """linear, full, bitfit, adapter, adaptformer, lora (the default), prefix, prompt, prompt-shallow, ssf, side or
     utuning. Several combine, each with an optional size: `lora:4 adapter:8`. `compare` runs each on its own."""
@@ -57,7 +64,7 @@ class Config(RunConfig):
     """AdamW's decay. Norms and biases get none."""
     attn_impl: Annotated[Literal["eager", "sdpa"], RUNNING] = "sdpa"
     """The attention kernel."""
-    augment: Annotated[bool, TRAINING] = True
+    augment: Annotated[bool, AUGMENTING] = True
     """Crop and mirror training pictures at random."""
     eval_each_epoch: Annotated[bool, TRAINING] = True
     """Evaluate after every epoch, not only the last."""
@@ -68,7 +75,7 @@ class Config(RunConfig):
     """The share of each class to hold out, when the data brings no evaluation split; 0 holds out nothing."""
     samples_per_class: Annotated[int | None, TRAINING] = None
     """Train on at most this many pictures of each class, chosen by the seed."""
-    white_level: Annotated[int | None, UsedBy(*RUNNING.verbs, "check")] = None
+    white_level: Annotated[int | None, READING] = None
     """The value of white in grey pictures of 16 bits, such as 4095 for a camera with 12 (default: 65535)."""
     cache_gib: Annotated[float, TRAINING] = 20.0
     """The size limit for cached features of a frozen backbone; 0 turns the cache off."""
@@ -80,7 +87,61 @@ class Config(RunConfig):
     merge: Annotated[bool, UsedBy("export")] = False
     """Fold the tuned weights into a plain transformers classifier."""
 
+    export_format: Annotated[Literal["same", "peft", "onnx"], UsedBy("export")] = "same"
+    """peft: a LoRA adapter with the head. onnx: the whole classifier, with any method."""
+
+    image_size: Annotated[int | None, READING] = None
+    """The side of the square that the model sees, in pixels (default: the backbone's own)."""
+    whole_image: Annotated[bool, READING] = False
+    """Squeeze the whole picture into the square, and crop nothing."""
+    mirror: Annotated[bool, AUGMENTING] = True
+    """Mirror half of the training pictures. Turn it off if left and right matter."""
+    crop_scale: Annotated[tuple[float, ...], AUGMENTING] = ()
+    """The least share of a training picture's area that a random crop keeps, and optionally the most. 1 turns the
+    crops off (default: 0.5; with --whole-image, 1)."""
+
+    multi_label: Annotated[bool, READING] = False
+    """A picture has any number of classes, and the model says yes or no to each."""
+    threshold: Annotated[float, RUNNING] = 0.5
+    """With --multi-label, the least probability at which a class is predicted."""
+    thresholds: Annotated[Path | None, UsedBy("eval", "predict")] = None
+    """A JSON file with a threshold for each class, such as an evaluation's per_class.json."""
+    class_weights: Annotated[Literal["none", "balanced"], TRAINING] = "none"
+    """balanced: in the loss, a rare class counts as much as a common one."""
+
+    validate: Annotated[bool, TRAINING] = False
+    """To choose settings: hold out a fifth of the training pictures, and score on those instead."""
+    subset_seed: Annotated[int | None, TRAINING] = None
+    """The seed that chooses --samples-per-class (default: --seed)."""
+    lrs: Annotated[tuple[float, ...], COMPARING] = ()
+    """Learning rates to try with --validate. Each method then trains with its best one."""
+    seeds: Annotated[tuple[int, ...], COMPARING] = ()
+    """Train each method once with each of these seeds."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_at_least(1, "samples_per_class", "top_k", "white_level")
+        self.require_at_least(1, "samples_per_class", "top_k", "white_level", "image_size")
         self.require_at_least(0, "head_lr", "cache_gib")
+        if len(self.crop_scale) > 2 or not 0 < self.crop_area[0] <= self.crop_area[1] <= 1:
+            raise InputError("--crop-scale takes the least share of the area and optionally the most, such as 0.8 1")
+        if not 0 < self.threshold < 1:
+            raise InputError(f"--threshold is a probability between 0 and 1, not {self.threshold}")
+        if self.merge and self.export_format != "same":
+            raise InputError(f"--merge and --export-format {self.export_format} are two exports; ask for one")
+        if self.lrs and (self.lr is not None or not min(self.lrs) > 0):
+            raise InputError("--lrs takes rates above 0, and takes the place of --lr")
+
+    @property
+    def crop_area(self) -> tuple[float, float]:
+        least, most, *_ = *(self.crop_scale or [1.0 if self.whole_image else 0.5]), 1.0
+        return least, most
+
+    @classmethod
+    def settings_in(cls, content: dict[str, Any], path: Path) -> dict[str, Any]:
+        """ModelScope's configuration.json gives its freeze_cfg."""
+        if not isinstance(model := content.get("model"), dict):
+            return content
+        if "freeze_cfg" not in model:
+            raise InputError(f"{path} is ModelScope's, and has no model.freeze_cfg, which is all that is read of it")
+        log.warning("%s is ModelScope's: only its model.freeze_cfg is read. Give --method and the rest as flags", path)
+        return {"freeze_cfg": model["freeze_cfg"]}

@@ -1,6 +1,7 @@
-"""Pictures as samples: preprocessing and augmentation, and the `check` verb."""
+"""Pictures as samples: preprocessing and augmentation."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,29 +9,27 @@ import torch
 from PIL import Image
 from torchvision.transforms import InterpolationMode, v2
 
-from tunebook.core import BadRow, InputError, digest, seeded
+from tunebook.core import BadRow, digest, seeded
 from tunebook.core.data import (
     SUPERVISED_MARKS,
     FeatureCache,
     Media,
     Sample,
     Selection,
-    check_records,
-    collecting,
     load_image,
     media_digest,
 )
-from tunebook.core.sources import Source, read_config, resolve_source
+from tunebook.core.sources import Source
 
-from .backbone import BLOCKS, load_processor
+from .backbone import describe, load_processor
 from .config import Config
 from .labels import normalised
 from .listing import Picture
-from .splits import choose_held_out, choose_inputs, choose_pictures
-from .tiny import write_tiny
+from .positions import patch_size, require_whole_patches
+from .splits import Labelled, choose_held_out, choose_pictures
+from .view import is_timm, normalise, process, reframed, require_one_shape
 
 NO_LABEL = -100
-CROP_AREA = (0.5, 1.0)
 NEARLY_BLACK = 24  # of 255
 LONGEST_ASPECT_RATIO = 1000  # scaling the short side up would take gigabytes beyond this
 
@@ -38,20 +37,30 @@ LONGEST_ASPECT_RATIO = 1000  # scaling the short side up would take gigabytes be
 @dataclass(kw_only=True)
 class PictureSample(Sample):
     inputs: torch.Tensor  # pixels [3, H, W], or cached features [F]
-    label: int
+    label: int | list[int]  # with --multi-label, a 0 or 1 for each class
 
 
 class Preprocessor:
     """The backbone's own resizing and normalisation. Augmentation replaces only the resizing."""
 
     def __init__(self, config: Config, source: Source) -> None:
-        patch_size: Any = read_config(source.folder, *BLOCKS).get("patch_size", 16)
-        self.processor = load_processor(source.processor_folder(config))
+        described = describe(source.folder)
+        if config.image_size:
+            require_whole_patches(described, config.image_size)
+        self.processor = reframed(
+            load_processor(source.processor_folder(config)), config.image_size, config.whole_image
+        )
+        require_one_shape(self.processor, config.image_size)
         self.white_level = config.white_level
         self.blank = self(Image.new("RGB", (64, 64)))
-        self.tokens = self.blank[0].numel() // patch_size**2 + 1
-        crop = v2.RandomResizedCrop(self.blank.shape[1:], CROP_AREA, interpolation=InterpolationMode.BICUBIC)
-        self._augment = v2.Compose([crop, v2.RandomHorizontalFlip()])
+        self.tokens = self.blank[0].numel() // (patch_size(described) or 16) ** 2 + 1
+        crop = v2.RandomResizedCrop(self.blank.shape[1:], config.crop_area, interpolation=InterpolationMode.BICUBIC)
+        self._crop = crop if config.crop_area[0] < 1 else None
+        self._mirror = v2.RandomHorizontalFlip(0.5 * config.mirror)
+
+    def save_pretrained(self, folder: Path) -> None:
+        if not is_timm(self.processor):  # which is described in the model's config
+            self.processor.save_pretrained(folder)
 
     def open(self, media: Media | Image.Image) -> Image.Image:
         return load_image(media, white_level=self.white_level)
@@ -59,9 +68,9 @@ class Preprocessor:
     def __call__(self, image: Image.Image, *, augment: bool = False) -> torch.Tensor:
         if max(image.size) > LONGEST_ASPECT_RATIO * min(image.size):
             raise BadRow(f"its picture is {image.width} x {image.height}; the limit is {LONGEST_ASPECT_RATIO} to 1")
-        options = {"do_resize": False, "do_center_crop": False} if augment else {}
-        image = self._augment(image) if augment else image
-        return self.processor(image, return_tensors="pt", **options)["pixel_values"][0]
+        if augment and self._crop:
+            return normalise(self.processor, self._mirror(self._crop(image)))
+        return process(self.processor, self._mirror(image) if augment else image)
 
 
 @dataclass
@@ -71,6 +80,7 @@ class Pictures:
     preprocess: Preprocessor
     augment_seed: int | None = None  # None for no augmentation
     cache: FeatureCache | None = None  # once set, samples hold features instead of pixels
+    label_sets: list[tuple[str, ...]] | None = None  # of each record, with --multi-label
 
     def __post_init__(self) -> None:
         self._numbers = {spell(name): n for spell in (normalised, str) for n, name in enumerate(self.classes)}
@@ -95,39 +105,54 @@ class Pictures:
                 image = self.preprocess.open(picture.media)
                 is_dark = np.max(image.getextrema()) <= NEARLY_BLACK
                 inputs = self.preprocess(image, augment=self.augment_seed is not None)
-        name, notes = picture.label or "", ("is nearly black",) if is_dark else ()
-        label = self._numbers.get(name, self._numbers.get(normalised(name), NO_LABEL))
+        numbers, notes = self.numbers(index), ("is nearly black",) if is_dark else ()
+        label = numbers[0] if self.label_sets is None else [int(n in numbers) for n in range(len(self.classes))]
         return PictureSample(index=index, tokens=self.preprocess.tokens, notes=notes, inputs=inputs, label=label)
 
-    def reference(self, sample: PictureSample) -> str | None:
-        """Its class, or a label that is none."""
-        return self.picture(sample.index).label if sample.label == NO_LABEL else self.classes[sample.label]
+    def numbers(self, index: int) -> list[int]:
+        """Of its classes."""
+        names = [self.picture(index).label or ""] if self.label_sets is None else self.label_sets[index]
+        return sorted({self._numbers.get(name, self._numbers.get(normalised(name), NO_LABEL)) for name in names})
+
+    def reference(self, sample: PictureSample) -> Any:
+        """Its class or its list of classes, or what the data has if that is none of the model's."""
+        numbers = self.numbers(sample.index)
+        if NO_LABEL in numbers:
+            picture = self.picture(sample.index)
+            return picture.label if picture.labels is None else [*picture.labels]
+        return self.classes[numbers[0]] if self.label_sets is None else [self.classes[number] for number in numbers]
 
     def id(self, index: int) -> str:
         return self.records.id(index, self.picture(index).name)
 
     def show(self, sample: PictureSample) -> str:
-        return (self.reference(sample) or "").join(SUPERVISED_MARKS)
+        return as_line(self.reference(sample)).join(SUPERVISED_MARKS)
 
     def identify(self, index: int) -> tuple[str, str]:
         return self.id(index), media_digest(self.picture(index).media)
 
 
-def open_splits(config: Config, preprocess: Preprocessor) -> tuple[Pictures, Pictures | None]:
+def as_line(labels: str | list[str] | None) -> str:
+    return "; ".join(labels) if isinstance(labels, list) else labels or ""
+
+
+def _pictures(
+    labelled: Labelled, classes: list[str], preprocess: Preprocessor, config: Config, augment_seed: int | None = None
+) -> Pictures:
+    return Pictures(
+        labelled.records, classes, preprocess, augment_seed, label_sets=labelled.labels if config.multi_label else None
+    )
+
+
+def open_splits(
+    config: Config, preprocess: Preprocessor, order: list[str] | None = None
+) -> tuple[Pictures, Pictures | None]:
+    """The classes take the `order`, if that has the same ones."""
     training, held_out, classes = choose_pictures(config)
-    dataset = Pictures(training, classes, preprocess, config.seed if config.augment else None)
-    return dataset, None if held_out is None else Pictures(held_out, classes, preprocess)
+    classes = order if order and sorted(order) == sorted(classes) else classes
+    dataset = _pictures(training, classes, preprocess, config, config.seed if config.augment else None)
+    return dataset, None if held_out is None else _pictures(held_out, classes, preprocess, config)
 
 
-def run_check(config: Config) -> None:
-    config = replace(collecting(config), samples_per_class=None, augment=False)
-    is_input = config.unlabelled or config.images
-    if not (is_input or config.data_path or config.eval_data_path):
-        raise InputError("check needs --data-path, --eval-data-path or --images")
-    preprocess = Preprocessor(config, resolve_source(config, write_tiny, weights=False))
-    if is_input:
-        check_records([Pictures(choose_inputs(config), [], preprocess)])
-    if config.data_path and not is_input:
-        check_records([each for each in open_splits(config, preprocess) if each is not None])
-    elif config.eval_data_path:
-        check_records([Pictures(*choose_held_out(config), preprocess)])
+def open_held_out(config: Config, preprocess: Preprocessor, classes: list[str] | None = None) -> Pictures:
+    return _pictures(*choose_held_out(config, classes), preprocess, config)

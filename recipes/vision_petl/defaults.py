@@ -5,15 +5,18 @@ from dataclasses import replace
 from tunebook.core import InputError
 from tunebook.core.sources import Source
 
-from .config import DEFAULT_EPOCHS, Config
-from .methods import METHODS, Choice, choose_methods, default_rate
+from .backbone import describe
+from .config import DEFAULT_EPOCHS, MULTI_LABEL_SCORES, ONE_LABEL_SCORES, Config
+from .methods import METHODS, Choice, choose_methods, default_rate, require_possible
 from .model import tuned_setup
 
 
 def settle_methods(config: Config, source: Source, classes: list[str]) -> Choice:
     """The flags' methods, or those of a loaded run, which then goes on with the same classes."""
     if not source.tuning:
-        return choose_methods(config.method, config.size)
+        choice = choose_methods(config.method, config.size)
+        require_possible(describe(source.folder).model_type, choice)
+        return choice
     tuned_classes, choice = tuned_setup(source)
     if tuned_classes != classes or (config.method and choose_methods(config.method, config.size) != choice):
         raise InputError(
@@ -25,6 +28,10 @@ def settle_methods(config: Config, source: Source, classes: list[str]) -> Choice
 
 def settle_defaults(config: Config, choice: Choice) -> tuple[Config, float]:
     """The config with the methods' defaults filled in, and the head's learning rate as a multiple of --lr."""
+    if config.export_best in (ONE_LABEL_SCORES if config.multi_label else MULTI_LABEL_SCORES):
+        raise InputError(
+            f"there is no {config.export_best} {'with' if config.multi_label else 'without'} --multi-label"
+        )
     lr = default_rate(choice) if config.lr is None else config.lr
     usual_head_lr = lr if list(choice) == ["linear"] else METHODS["linear"].lr
     head_lr = usual_head_lr if config.head_lr is None else config.head_lr

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,20 +12,25 @@ from tunebook.core.hardware import ranks
 from tunebook.core.sources import resolve_source
 from tunebook.core.training import Confusion, Evaluation, Example, Measure, Subject, evaluating, gather_subjects
 
+from . import multi_label
 from .config import Config
-from .data import NO_LABEL, Pictures, Preprocessor
+from .data import Pictures, PictureSample, Preprocessor, as_line, open_held_out
 from .listing import Picture
-from .model import Loaded, Logits, load_model, tuned_setup
+from .loss import losses
+from .model import Loaded, Logits, as_trained, load_model, require_it_runs, tuned_setup
 from .probe import collate
-from .splits import choose_held_out, choose_inputs
+from .splits import choose_inputs
 from .tiny import write_tiny
 
 MOST_CLASSES_IN_MATRIX = 1000
 
 
-def top_classes(logits: torch.Tensor, classes: list[str], count: int) -> list[dict[str, Any]]:
+def top_classes(
+    logits: torch.Tensor, classes: list[str], count: int, is_multi_label: bool = False
+) -> list[dict[str, Any]]:
     """The likeliest classes of one picture. Ties go to the earlier class."""
-    probabilities, order = logits.softmax(dim=0), logits.argsort(descending=True, stable=True)[:count].tolist()
+    probabilities = logits.sigmoid() if is_multi_label else logits.softmax(dim=0)
+    order = logits.argsort(descending=True, stable=True)[:count].tolist()
     return [{"class": classes[number], "probability": probabilities[number].item()} for number in order]
 
 
@@ -34,39 +40,57 @@ def _rank(logits: torch.Tensor, label: int) -> int:
     return 1 + int((logits[:label] >= logits[label]).sum() + (logits[label:] > logits[label]).sum())
 
 
+def answer(logits: torch.Tensor, classes: list[str], config: Config, thresholds: list[float]) -> dict[str, Any]:
+    """For one picture."""
+    if config.multi_label:
+        return multi_label.decide(logits, classes, thresholds)
+    top = top_classes(logits, classes, config.top_k)
+    return {"prediction": top[0]["class"], "top": top, "confidence": top[0]["probability"]}
+
+
+def _against_label(logits: torch.Tensor, sample: PictureSample) -> dict[str, Any]:
+    label = torch.tensor(sample.label)
+    loss = losses(logits[None], label[None]).item()
+    if isinstance(sample.label, list):
+        return {"loss": loss, "label_doubt": logits.where(label == 0, -logits).max().clamp(min=0).item()}
+    doubt = (logits.max() - logits[label]).item()
+    return {"reference_rank": _rank(logits, sample.label), "loss": loss, "label_doubt": doubt}
+
+
 def evaluate(loaded: Loaded, dataset: Pictures, config: Config, *, scored: bool = True) -> Evaluation:
     """Every rank must call this."""
     rows: dict[int, dict[str, Any]] = {}
+    thresholds = multi_label.choose_thresholds(config, loaded.classes)
     with evaluating(loaded.model, loaded.dtype):
         for micro_batch in evaluation_batches(dataset, config):
             all_logits = Logits(loaded.model)(collate(loaded, dataset, micro_batch)[0]).cpu()
             for sample, logits in zip(micro_batch.samples, all_logits, strict=False):
-                top = top_classes(logits, loaded.classes, config.top_k)
-                row = {"id": dataset.id(sample.index), "prediction": top[0]["class"]}
-                row |= {"reference": dataset.reference(sample), "top": top, "confidence": top[0]["probability"]}
-                if scored and sample.label != NO_LABEL:
-                    loss = -logits.log_softmax(dim=0)[sample.label].item()
-                    doubt = (logits.max() - logits[sample.label]).item()
-                    row |= {"reference_rank": _rank(logits, sample.label), "loss": loss, "label_doubt": doubt}
-                rows[sample.index] = row
+                row = {"id": dataset.id(sample.index), "prediction": None, "reference": dataset.reference(sample)}
+                row |= answer(logits, loaded.classes, config, thresholds)
+                rows[sample.index] = row | (_against_label(logits, sample) if scored else {})
     rows = ranks.gather_by_index(rows)
     if not scored:
         return Evaluation({}, list(rows.values()))
     indices, predictions = list(rows), list(rows.values())
-    wrong = [place for place, row in enumerate(predictions) if row["reference_rank"] > 1]
+    wrong = [place for place, row in enumerate(predictions) if row["prediction"] != row["reference"]]
     wrong.sort(key=lambda place: -predictions[place]["loss"])
     worst = [_example(place, dataset.picture(indices[place]), predictions[place]) for place in wrong[: Example.SHOWN]]
     subjects = gather_subjects(indices, lambda i: Subject.of(rows[i]["reference"], [dataset.picture(i).media]))
-    by_source = dataset.sources.scores(rows, lambda own: score(own, loaded.classes).scores)
-    total = score(predictions, loaded.classes)
-    return replace(
-        total, scores=total.scores | by_source, worst=worst, measures=_measures(predictions), subjects=subjects
-    )
+    scorer = _score_multi_label if config.multi_label else score
+    by_source = dataset.sources.scores(rows, lambda own: scorer(own, loaded.classes).scores)
+    total = scorer(predictions, loaded.classes)
+    return replace(total, scores=total.scores | by_source, worst=worst, subjects=subjects)
 
 
 def _example(place: int, picture: Picture, row: dict[str, Any]) -> Example:
-    said = ", ".join(f"{entry['class']} {entry['probability']:.0%}" for entry in row["top"][:3])
-    return Example("", {"reference": row["reference"], "prediction": said}, [picture.media], place)
+    said = ", ".join(f"{entry['class']} {entry['probability']:.0%}" for entry in row.get("top", ())[:3])
+    lines = {"reference": as_line(row["reference"]), "prediction": said or as_line(row["prediction"])}
+    return Example("", {name: text or "(no class)" for name, text in lines.items()}, [picture.media], place)
+
+
+def _score_multi_label(predictions: list[dict[str, Any]], classes: list[str]) -> Evaluation:
+    scores, per_class = multi_label.score(predictions, classes)
+    return Evaluation(scores, predictions, {"per_class.json": per_class}, measures=multi_label.measures(predictions))
 
 
 def _measures(rows: list[dict[str, Any]]) -> dict[str, Measure]:
@@ -82,15 +106,18 @@ def _measures(rows: list[dict[str, Any]]) -> dict[str, Measure]:
 def score(predictions: list[dict[str, Any]], classes: list[str]) -> Evaluation:
     numbers = {name: number for number, name in enumerate(classes)}
     cells = Counter((numbers[row["reference"]], numbers[row["prediction"]]) for row in predictions)
-    samples = Counter(row["reference"] for row in predictions)
+    samples, predicted = (Counter(row[key] for row in predictions) for key in ("reference", "prediction"))
     per_class = {
-        name: {"top1": 100 * cells[number, number] / samples[name], "samples": samples[name]}
+        name: {"top1": 100 * cells[number, number] / samples[name]}
+        | multi_label.class_scores(cells[number, number], samples[name], predicted[name])
         for name, number in numbers.items()
         if samples[name]
     }
-    scores = {name: measure.score() for name, measure in _measures(predictions).items()} | {"samples": len(predictions)}
+    measures = _measures(predictions)
+    scores = {name: measure.score() for name, measure in measures.items()}
+    scores |= {"macro_f1": fmean(own["f1"] for own in per_class.values()), "samples": len(predictions)}
     files = {"per_class.json": per_class, "confusion.json": _confusion_file(cells, classes)}
-    return Evaluation(scores, predictions, files, confusion=Confusion(classes, cells))
+    return Evaluation(scores, predictions, files, confusion=Confusion(classes, cells), measures=measures)
 
 
 def _confusion_file(cells: Counter[tuple[int, int]], classes: list[str]) -> dict[str, Any]:
@@ -114,10 +141,13 @@ def run_predict(config: Config) -> None:
 def _classify(config: Config, *, scored: bool) -> None:
     source = resolve_source(config, write_tiny)
     classes, choice = tuned_setup(source)
-    preprocess = Preprocessor(config, source)
-    records = choose_held_out(config, classes)[0] if scored else choose_inputs(config)
-    dataset = Pictures(records, classes, preprocess)
+    config, preprocess = as_trained(config, source), Preprocessor(config, source)
+    dataset = (
+        open_held_out(config, preprocess, classes) if scored else Pictures(choose_inputs(config), classes, preprocess)
+    )
     folder = config.output_folder()
-    evaluation = evaluate(load_model(config, source, classes, choice), dataset, config, scored=scored)
+    loaded = load_model(config, source, classes, choice)
+    require_it_runs(loaded, preprocess.blank, config)
+    evaluation = evaluate(loaded, dataset, config, scored=scored)
     evaluation.write(folder, config)
     evaluation.announce(folder)

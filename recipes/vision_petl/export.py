@@ -7,20 +7,23 @@ from typing import Any
 import torch
 
 from tunebook.core import InputError, log, save_model
-from tunebook.core.sources import plan_export
+from tunebook.core.sources import Source, plan_export
 from tunebook.core.weights import Tuned, add_run_scores, export_tuned_weights
 
 from .backbone import Backbone
 from .card import write_card
 from .config import Config
 from .data import Preprocessor
+from .formats import export_onnx, export_peft, require_onnx
 from .methods import METHODS, Choice
-from .model import Loaded, load_model, tuned_setup
+from .model import Loaded, as_trained, load_model, tuned_setup
+from .positions import store_interpolated
+from .view import is_timm
 
 
 def export(loaded: Loaded, preprocess: Preprocessor, folder: Path, args: dict[str, Any]) -> None:
     tuned = Tuned.in_memory(loaded.model, loaded.changed)
-    export_tuned_weights(tuned, loaded.tuning, folder, args=args, processor=preprocess.processor)
+    export_tuned_weights(tuned, loaded.tuning, folder, args=args, processor=preprocess)
 
 
 def require_mergeable(choice: Choice) -> None:
@@ -34,19 +37,36 @@ def require_mergeable(choice: Choice) -> None:
         )
 
 
+def _with_the_runs_view(config: Config, source: Source) -> Config:
+    """An export shows pictures to the model as its training did."""
+    return replace(
+        config, image_size=source.trained_with("image_size"), whole_image=bool(source.trained_with("whole_image"))
+    )
+
+
 def run_export(config: Config) -> None:
-    source, folder, args = plan_export(config, "merged" if config.merge else "export")
+    if config.export_format == "onnx":
+        require_onnx()
+    name = "merged" if config.merge else "export" if config.export_format == "same" else config.export_format
+    source, folder, args = plan_export(config, name)
     classes, choice = tuned_setup(source)
+    config = _with_the_runs_view(as_trained(config, source), source)
     if config.merge:
         require_mergeable(choice)
     loaded = load_model(replace(config, device="cpu"), source, classes, choice)
     model, preprocess = loaded.model.requires_grad_(False), Preprocessor(config, source)
-    if config.merge or not source.tuning:
+    if is_timm(preprocess.processor):
+        model.config.pretrained_cfg = model.config.pretrained_cfg | preprocess.processor.data_config
+    if config.export_format != "same":
+        (export_onnx if config.export_format == "onnx" else export_peft)(loaded, preprocess, folder, args)
+    elif config.merge or not source.tuning:
         with torch.no_grad():
             for tuner in model.tuners.values():
                 tuner.merge(Backbone(model))
         del model.tuners
-        save_model(model, folder, processor=preprocess.processor, args=args, max_shard_bytes=config.max_shard_bytes)
+        if config.image_size:
+            store_interpolated(model, config.image_size)
+        save_model(model, folder, processor=preprocess, args=args, max_shard_bytes=config.max_shard_bytes)
     else:
         export(loaded, preprocess, folder, args)
     write_card(folder, source, config)

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from tunebook.core import BadRow, first_few, log
 from tunebook.core.data import Fields, as_text
@@ -14,19 +15,46 @@ LABEL_COLUMNS = ("label", "class", "category", "target", "labels", "class_name",
 # What spreadsheets, pandas and databases write for a value that they lack. "none" is a common class.
 NO_VALUE = re.compile(r"#(N/A|NV|(REF|VALUE|DIV/0|NUM|NULL)!|NAME\?)|N/A|n/a|<NA>|NaN|nan|NULL|null|\\N")
 WRITTEN_LIST = re.compile(r"""\[\s*(['"].*['"]|\d+(,?\s*\d+)*)\s*\]""")
-ONE_LABEL = "Multi-label classification is not supported, and no flag turns it on: give each picture one label"
+ONE_LABEL = "For several labels to a picture, add --multi-label"
+MARKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 JOINING = re.compile(r"\s*[;|,]\s*")
 MAYBE_JOINING = re.compile(r"\s*[;|,+&/ ]\s*")
 
 
+def _listed(value: Any) -> Any:
+    """A table's cell may hold a list as Python prints it."""
+    if isinstance(value, str) and WRITTEN_LIST.fullmatch(value.strip()):
+        return re.findall(r"""['"](.*?)['"]""", value) or re.findall(r"\d+", value)
+    return value
+
+
+def take_labels(fields: Fields, path: str | None) -> tuple[str, ...] | None:
+    """For --multi-label: a list, labels joined by `;`, `|` or `,`, or a column of 0 or 1 for each class."""
+    if not fields.keys() & {*LABEL_COLUMNS}:
+        marks = {name: str(value).strip().lower() for name, value in fields.items() if name != "id"}
+        if len(marks) < 2 or not {*marks.values()} <= {*MARKS}:
+            return None
+        return tuple(name for name in marks if fields.take(name) is not None and MARKS[marks[name]])
+    value = _listed(fields.take(*LABEL_COLUMNS))
+    if isinstance(value, str):
+        value = [] if value.strip() == "[]" else JOINING.split(value)
+    items = value if isinstance(value, list) else [value]
+    if len(items) > 2 and {*map(str, items)} <= {"0", "1", "0.0", "1.0"}:
+        raise BadRow("its labels are a row of zeros and ones. List the classes that it has, or give each a column")
+    return tuple(filter(None, (_as_label(item, path, is_strict=True) for item in items)))
+
+
 def take_label(fields: Fields, path: str | None, *, is_strict: bool) -> str | None:
     value = fields.take(*LABEL_COLUMNS)
-    if is_strict and isinstance(value, str) and WRITTEN_LIST.fullmatch(value.strip()):
-        value = re.findall(r"""['"](.*?)['"]""", value) or re.findall(r"\d+", value)
+    value = _listed(value) if is_strict else value
     if isinstance(value, list):
         if is_strict and len(value) > 1:
             raise BadRow(f"it has the labels {first_few([*map(str, value)])}. {ONE_LABEL}")
         value = value[0] if len(value) == 1 else None
+    return _as_label(value, path, is_strict=is_strict)
+
+
+def _as_label(value: Any, path: str | None, *, is_strict: bool) -> str | None:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     label = "" if value is None else as_text(value, "the label").strip()
@@ -92,6 +120,6 @@ def warn_of_doubtful(classes: Collection[str]) -> None:
     ]
     if doubtful:
         log.warning(
-            "these look like several labels, but multi-label data is not supported, and each is one class: %s",
+            "these look like several labels, but each is one class. With --multi-label, `;` separates labels: %s",
             first_few(doubtful),
         )

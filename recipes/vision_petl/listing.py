@@ -27,7 +27,7 @@ from tunebook.core.data import (
 )
 
 from .config import Config
-from .labels import LABEL_COLUMNS, take_label
+from .labels import LABEL_COLUMNS, take_label, take_labels
 from .layout import describer, find_labelled, find_unlabelled, has_pictures, is_flat
 
 IMAGE_COLUMNS = ("image", "image_path", "img", "path", "file", "file_name", "filename", "filepath", "file_path")
@@ -47,6 +47,7 @@ class Picture:
     media: Media
     label: str | None  # as it is spelled in this row
     name: str | None  # its path as the data gives it
+    labels: tuple[str, ...] | None = None  # with --multi-label, for which `label` joins them
 
 
 def picture_reader(config: Config, *, labelled: bool = True) -> Reader[Picture]:
@@ -58,12 +59,13 @@ def picture_reader(config: Config, *, labelled: bool = True) -> Reader[Picture]:
         if (image := fields.take(*IMAGE_COLUMNS)) is None:
             raise _lacking("image", fields)
         name = image if isinstance(image, str) and not image.startswith("data:") else None
-        label = take_label(fields, name, is_strict=is_strict)
+        labels = take_labels(fields, name) if config.multi_label else None
+        label = take_label(fields, name, is_strict=is_strict) if labels is None else ";".join(sorted(labels))
         if labelled and label is None:
             raise _lacking("label", fields)
         if is_strict:
             _refuse_unread_fields(fields)
-        return Picture(find_media(image, fields.folder), label, name)
+        return Picture(find_media(image, fields.folder), label, name, labels)
 
     def open_own(path: Path) -> Rows | None:
         if path.is_dir() and not arrow_files(path):
@@ -82,7 +84,7 @@ def picture_reader(config: Config, *, labelled: bool = True) -> Reader[Picture]:
         # `check` would look at a picture without its white level, and call it nearly black.
         shares=lambda picture: [media_digest(picture.media) if config.white_level else picture.media],
         stratum=lambda picture: picture.label or "",
-        purpose=f"{labelled} {is_strict}",
+        purpose=f"{labelled} {is_strict}" + " multi-label" * config.multi_label,
     )
 
 

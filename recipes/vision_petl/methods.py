@@ -8,6 +8,7 @@ from torch import nn
 from tunebook.core import InputError
 
 from . import tuners
+from .architectures import ARCHITECTURES
 from .backbone import Backbone
 
 
@@ -37,6 +38,7 @@ METHODS = {
     "utuning": Method(lr=3e-4, size=10, includes=("adapter", "prefix", "prompt")),
 }
 DEFAULT_METHOD = "lora"
+FOR_ANY_BACKBONE = ("linear", "full", "bitfit", "lora")
 
 # The chosen methods in the table's order, each with its sizes: none, one, or one per block.
 Choice = dict[str, list[int]]
@@ -72,10 +74,20 @@ def default_rate(choice: Choice) -> float:
     return min(METHODS[name].lr for name in choice if name != "linear" or len(choice) == 1)
 
 
+def require_possible(model_type: str, choice: Choice) -> None:
+    needs_blocks = [name for name, sizes in choice.items() if name not in FOR_ANY_BACKBONE or len(sizes) > 1]
+    if needs_blocks and model_type not in ARCHITECTURES:
+        raise InputError(
+            f"a model of type {model_type} takes {', '.join(FOR_ANY_BACKBONE)}, with one size for all blocks. "
+            f"{needs_blocks[0]}, as given, needs one of {', '.join(ARCHITECTURES)}"
+        )
+
+
 def attach(backbone: Backbone, choice: Choice) -> None:
     """Builds the chosen tuners under `model.tuners`."""
     built = nn.ModuleDict()
-    depth = len(backbone.blocks)
+    require_possible(backbone.model.config.model_type, choice)
+    depth = len(backbone.blocks) if backbone.architecture else 1
     for name, sizes in choice.items():
         if len(sizes) not in (0, 1, depth):
             raise InputError(f"{name} has {len(sizes)} sizes, but the backbone has {depth} blocks")

@@ -3,26 +3,27 @@
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 
 from tunebook.core.data import FeatureCache, MicroBatch, media_digest
 from tunebook.core.hardware import to_device
 from tunebook.core.sources import Source
 from tunebook.core.training import evaluating
 
-from .backbone import HEAD
+from .backbone import Backbone
 from .config import Config
 from .data import NO_LABEL, Pictures, PictureSample
 from .model import Loaded
 
-DROPOUT_SETTINGS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate")
+DROPOUT_RATES = ("p", "drop_prob", "drop_rate", "dropout", "attention_dropout")  # as modules name them
 
 
 def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Pictures | None], config: Config) -> None:
     """Fills the cache before step 1, for each dataset without augmentation. Every rank must call this."""
     model = loaded.model
     trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
-    only_head = all(name.startswith(HEAD) for name in [*trainable, *loaded.changed])
-    if not (only_head and config.cache_gib) or any(getattr(model.config, name, 0) for name in DROPOUT_SETTINGS):
+    only_head = all(name.startswith(Backbone(model).head_prefixes) for name in [*trainable, *loaded.changed])
+    if not (only_head and config.cache_gib) or _has_dropout(model):
         return
 
     def compute(micro_batch: MicroBatch[PictureSample]) -> list[dict[str, torch.Tensor]]:
@@ -44,7 +45,22 @@ def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Pictures |
     for dataset in datasets:
         if dataset is not None and dataset.augment_seed is None:
             with evaluating(model, loaded.dtype):
-                dataset.cache = fill(dataset)
+                dataset.cache = fill(dataset) if _ends_in_head(loaded, dataset.preprocess.blank) else None
+
+
+def _has_dropout(model: nn.Module) -> bool:
+    rates = (getattr(module, name, 0) for module in model.modules() for name in DROPOUT_RATES)
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+def _ends_in_head(loaded: Loaded, blank: torch.Tensor) -> bool:
+    """Whether the logits are one linear layer of one vector."""
+    head, *others = Backbone(loaded.model).heads
+    return (
+        not others
+        and isinstance(head, nn.Linear)
+        and backbone_features(loaded, [blank.to(loaded.model.device)])[0].ndim == 1
+    )
 
 
 @torch.no_grad()
@@ -52,7 +68,8 @@ def backbone_features(loaded: Loaded, pictures: list[torch.Tensor]) -> list[torc
     """What the head reads, for each picture on the device."""
     seen: list[torch.Tensor] = []
     if pictures:
-        with loaded.model.classifier.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].float())):
+        head = Backbone(loaded.model).heads[0]
+        with head.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].float())):
             loaded.model(torch.stack(pictures))
     return seen
 
@@ -64,7 +81,8 @@ def collate(
     device = loaded.model.device
     on_host = [sample.inputs for sample in micro_batch.samples] or [dataset.preprocess.blank]
     inputs = [to_device(item, device) for item in on_host]
-    labels = [sample.label for sample in micro_batch.samples] or [NO_LABEL]
+    no_label = NO_LABEL if dataset.label_sets is None else [NO_LABEL] * len(dataset.classes)
+    labels = [sample.label for sample in micro_batch.samples] or [no_label]
     if dataset.cache:
         computed = iter(backbone_features(loaded, [item for item in inputs if item.ndim > 1]))
         inputs = [next(computed) if item.ndim > 1 else item for item in inputs]

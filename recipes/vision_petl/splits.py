@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
 
 import torch
 
@@ -10,7 +12,9 @@ from tunebook.core import InputError, first_few, log, seeded
 from tunebook.core.data import (
     Selection,
     began_in_first_release,
+    choose_validation,
     image_rows,
+    media_digest,
     open_evaluation,
     open_inputs,
     open_training,
@@ -22,47 +26,61 @@ from .listing import Picture, picture_reader
 from .white_level import warn_of_white_level
 
 CLASSES_NAMED = 100
+VALIDATION_RATIO = 0.2
 
 
 @dataclass(frozen=True)
 class Labelled:
     records: Selection[Picture]
-    labels: list[str]  # of each record
+    labels: list[tuple[str, ...]]  # of each record: one, unless --multi-label
 
     def only(self, indices: list[int]) -> "Labelled":
         return Labelled(self.records.only(indices), [self.labels[index] for index in sorted(indices)])
 
+    def counts(self) -> Counter[str]:
+        return Counter(chain.from_iterable(self.labels))
 
-def choose_pictures(config: Config) -> tuple[Selection[Picture], Selection[Picture] | None, list[str]]:
+
+def choose_pictures(config: Config) -> tuple[Labelled, Labelled | None, list[str]]:
     """The training pictures; the held-out ones: given, found beside them, or split off; and the classes."""
     records, other = open_training(config, picture_reader(config), ratio_is_fallback=True)
-    training, held_out = _with_one_label(records, config), _with_one_label(other, config) if other else None
-    counts = Counter(training.labels)
+    training, held_out = _labelled(records, config), _labelled(other, config) if other else None
+    counts = training.counts()
     if config.max_samples and held_out:  # A few rows may miss some classes.
-        counts.update(dict.fromkeys(held_out.labels, 0))
+        counts.update(dict.fromkeys(held_out.counts(), 0))
     class_of = {label: label for label in counts} if began_in_first_release() else merge_spellings(counts)
     classes = in_order(class_of.values())
-    if len(classes) == 1:
+    if len(classes) == 1 and not config.multi_label:
         problem = f"{records.path} has only the class {classes[0]}; a classifier needs two or more"
         _refuse(records, [f"{problem}. Give the folder that holds the class folders, or a table of labels"], config)
+    if training.labels and not classes:
+        raise InputError(f"no picture of {records.path} has a label")
     warn_of_doubtful(classes)
     warn_of_white_level(records, config.white_level)
 
     if config.samples_per_class:
         training = training.only(_few_of_each_class(training, held_out, class_of, config))
-    _log_classes("training on", training.records, [class_of[label] for label in training.labels])
+    if config.validate:
+        training, held_out = _split_for_validation(training)
+    _log_classes("training on", training.records, map(class_of.__getitem__, training.counts().elements()))
     if held_out:
         _require_known(held_out, classes, config)
-    return training.records, held_out.records if held_out else None, classes
+    return training, held_out, classes
 
 
-def choose_held_out(config: Config, classes: list[str] | None = None) -> tuple[Selection[Picture], list[str]]:
+def _split_for_validation(training: Labelled) -> tuple[Labelled, Labelled]:
+    if not (chosen := choose_validation(training.records, VALIDATION_RATIO)):
+        raise InputError("no class has two training pictures, so none can be held out for validation")
+    return training.only(sorted({*range(len(training.labels))} - {*chosen})), training.only(chosen)
+
+
+def choose_held_out(config: Config, classes: list[str] | None = None) -> tuple[Labelled, list[str]]:
     """--eval-data-path alone, and `classes` or else its own."""
-    held_out = _with_one_label(open_evaluation(config, picture_reader(config)), config)
-    classes = classes or in_order(merge_spellings(Counter(held_out.labels)).values())
+    held_out = _labelled(open_evaluation(config, picture_reader(config)), config)
+    classes = classes or in_order(merge_spellings(held_out.counts()).values())
     _require_known(held_out, classes, config)
     warn_of_white_level(held_out.records, config.white_level)
-    return held_out.records, classes
+    return held_out, classes
 
 
 def choose_inputs(config: Config) -> Selection[Picture]:
@@ -73,6 +91,29 @@ def choose_inputs(config: Config) -> Selection[Picture]:
     records = open_inputs(config, picture_reader(config, labelled=False), rows)
     warn_of_white_level(records, config.white_level)
     return records
+
+
+def _labelled(records: Selection[Picture], config: Config) -> Labelled:
+    return _with_all_labels(records) if config.multi_label else _with_one_label(records, config)
+
+
+def _with_all_labels(records: Selection[Picture]) -> Labelled:
+    """A picture in several rows, or copied into several class folders, is one sample with the labels of all."""
+    first_rows: dict[str, int] = {}
+    labels: dict[int, dict[str, None]] = defaultdict(dict)
+    for index in range(len(records)):
+        picture = records[index]
+        is_listed = picture.name and picture.label not in Path(picture.name).parts
+        key = str(picture.media) if is_listed else media_digest(picture.media)
+        labels[first_rows.setdefault(key, index)] |= dict.fromkeys(picture.labels or ())
+    if len(labels) < len(records):
+        log.info(
+            "%s: its %d rows are %d pictures, each with the labels of all its rows",
+            records.path,
+            len(records),
+            len(labels),
+        )
+    return Labelled(records.only([*labels]), [(*own,) for own in labels.values()])
 
 
 def _with_one_label(records: Selection[Picture], config: Config) -> Labelled:
@@ -92,8 +133,9 @@ def _with_one_label(records: Selection[Picture], config: Config) -> Labelled:
     for path, rows in rows_of.items():
         if len(rows) > 1 and len(own := {normalised(labels[index]) for index in rows}) > 1:
             faults |= dict.fromkeys(rows, f"{path} is listed with the labels {first_few(sorted(own))}")
+    labelled = Labelled(records, [(label,) for label in labels])
     if not faults or began_in_first_release():
-        return Labelled(records, labels)
+        return labelled
 
     problems = [f"{records.where(index)}: {faults[index]}. {ONE_LABEL}" for index in sorted(faults)]
     if config.on_bad_row == "skip" and len(faults) < len(records):
@@ -101,7 +143,7 @@ def _with_one_label(records: Selection[Picture], config: Config) -> Labelled:
             log.warning("skipped %s", problem)
     else:
         _refuse(records, problems, config)
-    return Labelled(records, labels).only([index for index in range(len(records)) if index not in faults])
+    return labelled.only([index for index in range(len(records)) if index not in faults])
 
 
 def _refuse(records: Selection[Picture], problems: list[str], config: Config) -> None:
@@ -112,9 +154,16 @@ def _refuse(records: Selection[Picture], problems: list[str], config: Config) ->
 
 
 def _require_known(held_out: Labelled, classes: list[str], config: Config) -> None:
-    records, known = held_out.records, {*map(normalised, classes)}
-    _log_classes("evaluating on", records, map(normalised, held_out.labels))
-    if classes and (unknown := in_order({*map(normalised, held_out.labels)} - known)):
+    records, labels = held_out.records, [*map(normalised, held_out.counts().elements())]
+    known = {*map(normalised, classes)}
+    _log_classes("evaluating on", records, labels)
+    if absent := in_order(known - {*labels}):
+        log.warning(
+            "%d class(es) have no picture to evaluate on, so no score covers them: %s",
+            len(absent),
+            first_few(absent, CLASSES_NAMED),
+        )
+    if classes and (unknown := in_order({*labels} - known)):
         _refuse(records, [f"{records.path} has classes that training does not have: {first_few(unknown)}"], config)
 
 
@@ -134,11 +183,12 @@ def _few_of_each_class(
         label_at = dict(zip(held_out.records.positions.tolist(), held_out.labels, strict=True)) | label_at
     members = defaultdict(list)
     for position in sorted(label_at):
-        members[class_of.get(label_at[position])].append(position)
+        for label in label_at[position] or [""]:
+            members[class_of.get(label)].append(position)
 
-    chosen = []
+    chosen, seed = [], config.seed if config.subset_seed is None else config.subset_seed
     for name, positions in members.items():
-        with seeded(config.seed, "split", name):
+        with seeded(seed, "split", name):
             shuffled = [positions[place] for place in torch.randperm(len(positions))]
         chosen += [index_at[position] for position in shuffled if position in index_at][: config.samples_per_class]
-    return chosen
+    return sorted({*chosen})

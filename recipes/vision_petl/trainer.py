@@ -1,39 +1,47 @@
 """Training, top to bottom. Every rank runs all of it."""
 
+from pathlib import Path
+from typing import Any
+
 import torch
-from torch.nn import functional
 
 from tunebook.core import InputError
-from tunebook.core.data import Batches, MicroBatch, note_losses
+from tunebook.core.data import Batches, MicroBatch
 from tunebook.core.model import replicate
 from tunebook.core.sources import resolve_source
 from tunebook.core.training import Evaluation, TrainStep, build_optimizer, open_run
+from tunebook.core.weights import rehearse_export
 
 from . import demo
-from .backbone import HEAD, Backbone
+from .backbone import Backbone
 from .card import write_card
 from .class_token import skip_unread_tokens
 from .config import Config
-from .data import NO_LABEL, PictureSample, Preprocessor, open_splits
+from .data import PictureSample, Preprocessor, open_splits
 from .defaults import settle_defaults, settle_methods
 from .evaluate import evaluate
 from .export import export
-from .freeze import GROUPS, freeze
-from .model import Logits, load_model
+from .freeze import freeze, groups_of
+from .loss import Loss
+from .model import Logits, load_model, require_it_runs
 from .probe import cache_features, collate
 from .tiny import write_tiny
 
+# What a resumed run may not change, besides its method.
+FIXED = ("white_level", "image_size", "whole_image", "multi_label")
+
 
 def train(config: Config) -> None:
-    if config.merge:
-        raise InputError("--merge belongs to the export verb: train first, then `export --load RUN --merge`")
+    if config.merge or config.export_format != "same":
+        flag = "--merge" if config.merge else f"--export-format {config.export_format}"
+        raise InputError(f"{flag} belongs to the export verb: train first, then `export --load RUN {flag}`")
     with open_run(config) as run:
         is_demo = not config.has_data
         if is_demo:
             config = run.with_demo_data(demo.write_data, "train", "test")
         source = resolve_source(config, write_tiny, run.folder)
         preprocess = Preprocessor(config, source)
-        dataset, held_out = open_splits(config, preprocess)
+        dataset, held_out = open_splits(config, preprocess, (source.tuning or {}).get("classes"))
         choice = settle_methods(config, source, dataset.classes)
         config, head_factor = settle_defaults(config, choice)
         batches = Batches(dataset, config)
@@ -43,41 +51,46 @@ def train(config: Config) -> None:
             batches,
             evaluates=held_out is not None,
             evaluates_each_epoch=config.eval_each_epoch,
-            identity={"--method": choice, "--white-level": config.white_level},
+            identity={"--method": choice} | {f"--{name.replace('_', '-')}": getattr(config, name) for name in FIXED},
         )
 
         loaded = load_model(config, source, dataset.classes, choice)
-        model = loaded.model
+        model, backbone, groups = loaded.model, Backbone(loaded.model), groups_of(loaded.model)
+        require_it_runs(loaded, preprocess.blank, config)
         freeze(model, choice, config)
-        skip_unread_tokens(Backbone(model))
+        skip_unread_tokens(backbone)
         optimizer = build_optimizer(
             model,
             config,
             loaded.dtype,
-            groups=GROUPS,
-            rate_factor=lambda name: head_factor if name.startswith(HEAD) else 1,
+            groups=groups,
+            rate_factor=lambda name: head_factor if name.startswith(backbone.head_prefixes) else 1,
         )
         logits = replicate(Logits(model))
-        blocks = [*Backbone(model).blocks, model.classifier]
+        blocks = [*(backbone.blocks if backbone.architecture else []), *backbone.heads]
         step = TrainStep(logits, optimizer, config, batches.total_steps, loaded.dtype, blocks=blocks)
         cache_features(loaded, source, [dataset, held_out], config)
+        loss = Loss(dataset, config, step.device)
 
         def loss_sum(micro_batch: MicroBatch[PictureSample]) -> torch.Tensor:
             inputs, labels = collate(loaded, dataset, micro_batch)
-            losses = functional.cross_entropy(logits(inputs), labels, ignore_index=NO_LABEL, reduction="none")
-            return note_losses(micro_batch.samples, losses)
+            return loss(micro_batch, logits(inputs), labels)
 
         def score() -> Evaluation | None:
             return evaluate(loaded, held_out, config) if held_out else None
 
-        steps_done = run.start(step, GROUPS, loaded.tuning, also_keep=loaded.changed)
+        def write_export(folder: Path, args: dict[str, Any]) -> None:
+            export(loaded, preprocess, folder, args)
+
+        rehearse_export(write_export)
+        steps_done = run.start(step, groups, loaded.tuning, also_keep=loaded.changed)
         run.evaluate_if_due(steps_done, score)
         for batch in batches.after(steps_done):
             run.log_step(batch, step(batch, loss_sum))
             if run.save_then_evaluate(batch.step, score):
                 return
 
-        export(loaded, preprocess, run.export_folder, run.prepare_export())
+        write_export(run.export_folder, run.prepare_export())
         write_card(run.export_folder, source, config)
         run.finish(score())
         if is_demo:

@@ -1,6 +1,6 @@
 """The tuners. Each takes the backbone and a size per block, makes its weights, and attaches itself with hooks.
 
-Tokens have the shape [B, T, width], with the class token first.
+Tokens have the shape [B, T, width], with any class token first.
 """
 
 import re
@@ -19,10 +19,13 @@ from transformers.models.vit.modeling_vit import eager_attention_forward
 from tunebook.core import InputError
 from tunebook.core.model import inject_lora
 
+from .architectures import QUERIES_AND_VALUES
 from .backbone import Backbone
 
 TOKEN_STD = 0.02
 ADAPTFORMER_SCALE = 0.1
+# Elsewhere SSF shifts only a layer with a bias to merge the shift into. Stored runs of these have every shift.
+ALWAYS_SHIFTED = ("vit", "dinov2")
 
 
 def sized_blocks(backbone: Backbone, sizes: list[int]) -> list[tuple[str, Any, int]]:
@@ -71,11 +74,17 @@ class Lora(nn.Module):
     def __init__(self, backbone: Backbone, sizes: list[int]) -> None:
         super().__init__()
         names = {module: name for name, module in backbone.model.named_modules()}
-        ranks = {
-            names[projection]: size
-            for _, block, size in sized_blocks(backbone, sizes)
-            for projection in (block.attention.q_proj, block.attention.v_proj)
-        }
+        if backbone.architecture:
+            ranks = {
+                names[getattr(backbone.attention(block), projection)]: size
+                for _, block, size in sized_blocks(backbone, sizes)
+                for projection in ("q_proj", "v_proj")
+            }
+        else:
+            linear = [name for module, name in names.items() if isinstance(module, nn.Linear)]
+            ranks = {name: sizes[0] for name in linear if name.rpartition(".")[2] in QUERIES_AND_VALUES}
+        if not ranks:
+            raise InputError("this backbone has no attention layers for lora. Choose --method linear, bitfit or full")
         patterns = {re.escape(name): rank for name, rank in ranks.items()}
         settings = LoraConfig(target_modules="|".join(patterns), rank_pattern=patterns, alpha_pattern=patterns)
         inject_lora(backbone.model, settings)
@@ -94,42 +103,41 @@ class Prefix(nn.ParameterDict):
         super().__init__()
         for key, block, size in sized_blocks(backbone, sizes):
             self[key] = nn.Parameter(TOKEN_STD * torch.randn(2, size, backbone.width))
-            block.attention.register_forward_pre_hook(partial(self.hand_over, key), with_kwargs=True)
-        plain = backbone.model.config._attn_implementation
+            backbone.attention(block).get_prefix = partial(self.__getitem__, key)
+        config = backbone.attention(backbone.blocks[0]).config
+        plain = config._attn_implementation
         attend = eager_attention_forward if plain == "eager" else sdpa_attention_forward
         AttentionInterface.register(f"{plain}_with_prefix", partial(_attend_with_prefix, attend))
-        backbone.model.config._attn_implementation = f"{plain}_with_prefix"
-
-    def hand_over(self, key: str, _attention: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        return args, kwargs | {"prefix": self[key]}
+        config._attn_implementation = f"{plain}_with_prefix"
 
 
 def _attend_with_prefix(
     attend: Any,
-    module: nn.Module,
+    module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     mask: torch.Tensor | None,
-    prefix: torch.Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
-    if prefix is not None:
-        batch, heads, _, head_width = key.shape
+    if hasattr(module, "get_prefix"):
+        prefix, (batch, heads, _, head_width) = module.get_prefix(), key.shape
         # [2, length, width] -> [2, B, heads, length, head_width]
         extra = prefix.to(key.dtype).view(2, 1, -1, heads, head_width).transpose(2, 3).expand(-1, batch, -1, -1, -1)
         key, value = torch.cat([extra[0], key], dim=2), torch.cat([extra[1], value], dim=2)
     return attend(module, query, key, value, mask, **kwargs)
 
 
-def _append_tokens(owner: nn.Module, name: str, _block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def _insert_tokens(owner: nn.Module, name: str, _block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """After the first token, since DINOv3 takes the last ones for the patches and gives them their positions."""
     hidden = inputs[0]
-    return torch.cat([hidden, getattr(owner, name).to(hidden.dtype).expand(len(hidden), -1, -1)], dim=1), *inputs[1:]
+    extra = getattr(owner, name).to(hidden.dtype).expand(hidden.shape[0], -1, -1)  # `len` would fix ONNX's batch
+    return torch.cat([hidden[:, :1], extra, hidden[:, 1:]], dim=1), *inputs[1:]
 
 
 def _drop_tokens(count: int, _block: nn.Module, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
-    """Also keeps prompts out of the mean of the patch tokens, which DINOv2's classifier reads."""
-    return output[:, :-count]
+    """Also keeps prompts out of the mean of the patch tokens, which some classifiers read."""
+    return torch.cat([output[:, :1], output[:, 1 + count :]], dim=1)
 
 
 class Prompt(nn.ParameterDict):
@@ -139,7 +147,7 @@ class Prompt(nn.ParameterDict):
         super().__init__()
         for key, block, size in sized_blocks(backbone, sizes):
             self[key] = nn.Parameter(TOKEN_STD * torch.randn(size, backbone.width))
-            block.register_forward_pre_hook(partial(_append_tokens, self, key))
+            block.register_forward_pre_hook(partial(_insert_tokens, self, key))
             block.register_forward_hook(partial(_drop_tokens, size))
 
 
@@ -149,32 +157,38 @@ class ShallowPrompt(nn.Module):
     def __init__(self, backbone: Backbone, sizes: list[int]) -> None:
         super().__init__()
         self.tokens = nn.Parameter(TOKEN_STD * torch.randn(sizes[0], backbone.width))
-        # First in line, so that deep prompts come after these and drop only their own.
-        backbone.blocks[0].register_forward_pre_hook(partial(_append_tokens, self, "tokens"), prepend=True)
+        # First in line, so that deep prompts drop only their own.
+        backbone.blocks[0].register_forward_pre_hook(partial(_insert_tokens, self, "tokens"), prepend=True)
         backbone.blocks[-1].register_forward_hook(partial(_drop_tokens, sizes[0]))
 
 
 class ScaleShift(nn.Module):
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, shifts: bool = True) -> None:
         super().__init__()
         self.scale = nn.Parameter(torch.ones(len(layer.weight)))
-        self.shift = nn.Parameter(torch.zeros(len(layer.weight)))
+        self.shift = nn.Parameter(torch.zeros(len(layer.weight))) if shifts else None
         layer.register_forward_hook(self.apply_to)
 
     def apply_to(self, layer: nn.Module, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
         shape = (-1, 1, 1) if isinstance(layer, nn.Conv2d) else (-1,)
-        return torch.addcmul(self.shift.view(shape).to(output.dtype), output, self.scale.view(shape).to(output.dtype))
+        scale = self.scale.view(shape).to(output.dtype)
+        if self.shift is None:
+            return output * scale
+        return torch.addcmul(self.shift.view(shape).to(output.dtype), output, scale)
 
 
 class Ssf(nn.ModuleDict):
     """A scale and a shift after the patch embedding and each linear layer and norm."""
 
     def __init__(self, backbone: Backbone, _sizes: list[int]) -> None:
-        super().__init__({key: ScaleShift(layer) for key, layer in self.layers(backbone).items()})
+        always, layers = backbone.model.config.model_type in ALWAYS_SHIFTED, self.layers(backbone)
+        super().__init__({key: ScaleShift(layer, always or layer.bias is not None) for key, layer in layers.items()})
 
     @staticmethod
     def layers(backbone: Backbone) -> dict[str, Any]:
-        modules = dict(backbone.model.base_model.named_modules())
+        outside = [*backbone.heads, *backbone.unread, getattr(backbone.model, "tuners", nn.Module())]
+        left_out = {module for part in outside for module in part.modules()}
+        modules = {name: module for name, module in backbone.body.named_modules() if module not in left_out}
         # A layer that LoRA wraps counts as one, with its update.
         wrappers = tuple(f"{name}." for name, module in modules.items() if isinstance(module, LoraLayer))
         return {
@@ -186,14 +200,15 @@ class Ssf(nn.ModuleDict):
     def merge(self, backbone: Backbone) -> None:
         for key, layer in self.layers(backbone).items():
             tuner: Any = self[key]
-            if layer.bias is None:
+            if layer.bias is None and tuner.shift is not None:
                 raise InputError("ssf cannot be merged into this backbone: its attention has no biases for the shifts")
             layer.weight.mul_(tuner.scale.view(-1, *[1] * (layer.weight.ndim - 1)))
-            layer.bias.mul_(tuner.scale).add_(tuner.shift)
+            if layer.bias is not None:
+                layer.bias.mul_(tuner.scale).add_(tuner.shift)
 
 
 class Side(nn.Module):
-    """A small convolutional network on the picture, blended into the class token by a learned gate."""
+    """A small convolutional network on the picture, blended into the class token, or the mean token, by a gate."""
 
     def __init__(self, backbone: Backbone, sizes: list[int]) -> None:
         super().__init__()
@@ -208,12 +223,17 @@ class Side(nn.Module):
         self.gate = nn.Parameter(torch.tensor([2.0]))  # the backbone's share starts at 88%
         self._features = torch.empty(0)
         backbone.embeddings.register_forward_pre_hook(self.look)
-        backbone.final_norm.register_forward_hook(self.blend)
+        if backbone.final_norm:
+            backbone.final_norm.register_forward_hook(self.blend)
+        else:
+            backbone.heads[0].register_forward_pre_hook(lambda _, inputs: (self.gated(inputs[0]),))
 
     def look(self, _embeddings: nn.Module, inputs: Any) -> None:
         self._features = self.network(inputs[0])
 
-    def blend(self, _norm: nn.Module, _inputs: Any, tokens: torch.Tensor) -> torch.Tensor:
+    def gated(self, features: torch.Tensor) -> torch.Tensor:
         share = self.gate.sigmoid()
-        class_token = share * tokens[:, 0] + (1 - share) * self._features
-        return torch.cat([class_token[:, None].to(tokens.dtype), tokens[:, 1:]], dim=1)
+        return (share * features + (1 - share) * self._features).to(features.dtype)
+
+    def blend(self, _norm: nn.Module, _inputs: Any, tokens: torch.Tensor) -> torch.Tensor:
+        return torch.cat([self.gated(tokens[:, 0])[:, None], tokens[:, 1:]], dim=1)

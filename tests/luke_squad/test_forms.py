@@ -131,7 +131,11 @@ def test_check_warns_of_long_answers_and_takes_the_inputs_of_predict(luke, base,
     english = write_lines(tmp_path / "en.jsonl", [OSLO | {"answer": "Oslo"}])
     chinese = write_lines(tmp_path / "zh.jsonl", [OSLO | {"context": "在北京大学", "answer": "北京大学"}])
     printed = luke("check", "--load", base, "--data-path", english, chinese, "--max-answer-length", 11)
-    assert "warning: zh: 1 of 1 answers" in printed and "fit in 12" in printed and "en: 1 of" not in printed
+    assert (
+        "warning: zh: 1 of 1 answers" in printed
+        and "fit in --max-answer-length 12" in printed
+        and "en: 1 of" not in printed
+    )
 
     unlabelled = ["check", "--load", base, "--data-path", write_lines(tmp_path / "new.jsonl", [OSLO])]
     assert "it has no answers" in luke.refuses(unlabelled) and "1 usable" in luke(unlabelled, "--unlabelled")

@@ -111,9 +111,9 @@ def test_spellings_of_a_label_are_one_class(petl, bases, tmp_path):
     [
         ({"label": "#N/A"}, "missing value"),
         ({"label": float("nan")}, "missing value"),
-        ({"label": ["a", "b"]}, "Multi-label"),
-        ({"label": "['a', 'b']"}, "Multi-label"),
-        ({"label": "b|a"}, "Multi-label"),
+        ({"label": ["a", "b"]}, "--multi-label"),
+        ({"label": "['a', 'b']"}, "--multi-label"),
+        ({"label": "b|a"}, "--multi-label"),
         ({"is_valid": True}, "--ignore-fields is_valid"),
     ],
 )

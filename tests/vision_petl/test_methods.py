@@ -248,8 +248,8 @@ def test_bad_choices(petl, job, tmp_path, flags, cause):
 
 
 def test_an_unsupported_architecture(petl, job, tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "swin"}')
-    assert "type swin; this recipe tunes vit or dinov2" in petl.refuses(
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    assert "type bert, for which transformers has no image classifier" in petl.refuses(
         job, "--load", tmp_path, "--save", tmp_path / "run"
     )
 

@@ -1,0 +1,55 @@
+import pytest
+from scipy import stats
+
+from tests.helpers import noise, read_json, read_lines
+from tunebook.recipes.vision_petl import compare
+
+
+def test_rates_are_chosen_without_the_test_set_and_seeds_share_their_pictures(petl, bases, tmp_path, monkeypatch):
+    def in_this_process(protocol, run, flags):
+        petl("--config", protocol, "--save", run, flags)
+
+    monkeypatch.setattr(compare, "_train", in_this_process)
+    for number in range(36):
+        noise(
+            tmp_path / "set" / ("train" if number < 24 else "test") / "ab"[number % 2] / f"{number}.png", 40, 36, number
+        )
+    flags = ["compare", "--load", bases / "vit", "--data-path", tmp_path / "set", "--samples-per-class", 10]
+    flags += [
+        "--head-lr",
+        0.1,
+        "--epochs",
+        4,
+        "--global-batch-size",
+        4,
+        "--method",
+        "linear",
+        "lora",
+        "--save",
+        out := tmp_path / "out",
+    ]
+    printed = petl(flags, "--lrs", 0.001, 0.1, "--seeds", 1, 2, 3)
+
+    results = read_json(out / "compare.json")["results"]
+    for row in results:
+        tried = {rate: out / f"{row['method']}_lr{rate}_validation" for rate in (0.001, 0.1)}
+        for run in tried.values():
+            numbers = [
+                int(line["id"].rpartition("/")[2].removesuffix(".png"))
+                for line in read_lines(run / "predictions.jsonl")
+            ]
+            assert len(numbers) == 4 and max(numbers) < 24
+        scores = {rate: read_json(run / "eval.json") for rate, run in tried.items()}
+        assert row["lr"] == min(scores, key=lambda rate: (-scores[rate]["top1"], scores[rate]["loss"]))
+
+        runs = [out / f"{row['method']}_lr{row['lr']}_seed{seed}" for seed in (1, 2, 3)]
+        assert len({read_json(run / "args.json")["identity"]["training data"] for run in runs}) == 1
+        values = [read_json(run / "eval.json")["top1"] for run in runs]
+        assert row["samples"] == 12 and row["top1"] == pytest.approx(sum(values) / 3)
+        assert row["seed_margin"] == pytest.approx(stats.t.ppf(0.975, 2) * stats.sem(values))
+    (behind,) = (row for row in results if "behind_best" in row)
+    assert behind["behind_best"] == pytest.approx(abs(results[0]["top1"] - results[1]["top1"]))
+    assert behind["behind_best_margin"] > max(row["seed_margin"] for row in results) > 0
+    assert "is at an end of --lrs" in printed and "±" in printed
+
+    assert petl(flags, "--lrs", 0.001, 0.1, "--seeds", 1, 2, 3, 4).count("\n=== ") == 2
