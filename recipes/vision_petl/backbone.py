@@ -86,7 +86,7 @@ class Backbone:
 def describe(folder: Path) -> Any:
     """The folder's config, which must be of an image model."""
     raw = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    kind = raw.get("model_type")  # timm's files have none
+    kind: Any = raw.get("model_type")  # timm's files have none
     read_config(folder, kind)
     if "pretrained_cfg" in raw and not find_spec("timm"):
         raise InputError(f"{folder} holds a model of timm: pip install timm")

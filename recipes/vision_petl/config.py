@@ -36,7 +36,7 @@ class Config(RunConfig):
     INHERITED = ("white_level", "image_size", "whole_image", "threshold", "mirror", "crop_scale", "multi_label")
     HAS_READER = True
     RESULT_FILES = ("per_class.json", "confusion.json")
-    SCORES: ClassVar = dict.fromkeys((*ONE_LABEL_SCORES, "macro_f1", *MULTI_LABEL_SCORES), "max") | {"loss": "min"}
+    SCORES: ClassVar = {**dict.fromkeys((*ONE_LABEL_SCORES, "macro_f1", *MULTI_LABEL_SCORES), "max"), "loss": "min"}
     OWN_VERBS: ClassVar = {"compare": "train"}
     MICRO_BATCH_CAP_ON_CPU = 4  # more is hardly faster there, and takes much more memory
 
@@ -133,8 +133,8 @@ class Config(RunConfig):
 
     @property
     def crop_area(self) -> tuple[float, float]:
-        least, most, *_ = *(self.crop_scale or [1.0 if self.whole_image else 0.5]), 1.0
-        return least, most
+        shares = [*(self.crop_scale or (1.0 if self.whole_image else 0.5,)), 1.0]
+        return shares[0], shares[1]
 
     @classmethod
     def settings_in(cls, content: dict[str, Any], path: Path) -> dict[str, Any]:

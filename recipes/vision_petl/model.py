@@ -82,7 +82,7 @@ def load_model(config: Config, source: Source, classes: list[str], choice: Choic
         raise InputError(f"transformers cannot --recompute a model of type {model.config.model_type}")
     if config.recompute:
         enable_recompute(model)
-    tuning = {"base_model_name_or_path": source.base_name, "methods": choice, "classes": classes}
+    tuning: dict[str, Any] = {"base_model_name_or_path": source.base_name, "methods": choice, "classes": classes}
     tuning |= {"multi_label": True} if config.multi_label else {}
     return Loaded(model.to(device), dtype, classes, choice, tuning, added | overlaid | {*map(stored_name, initialised)})
 

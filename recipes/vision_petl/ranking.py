@@ -24,7 +24,7 @@ def main_score(config: Config) -> str:
 
 def summarise(runs: dict[str, list[Path]], score: str) -> list[Row]:
     """A row for each method, from its runs with different seeds."""
-    rows = {}
+    rows: dict[str, Row] = {}
     for method, own in runs.items():
         figures = [*map(_figures, own)]
         means = {
