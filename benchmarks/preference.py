@@ -120,7 +120,7 @@ def compare(task: Task, script: Path, folder: Path, seed: int, held_out: str) ->
     found["dpo"] = train("dpo", f"--objective dpo {task.dpo} {start} --data-path {seed}/pairs/pairs.jsonl")
     found["dpo"] |= {"seconds": found["dpo"]["seconds"] + mining}
     per_step = (found["start"]["seconds"] - overhead) / (found["start"]["steps"] - 1)
-    steps = math.ceil((found["dpo"]["seconds"] - 2 * overhead) / per_step)
+    steps = math.ceil((found["dpo"]["seconds"] - overhead) / per_step)
     found["more sft"] = train("sft", f"{task.more} {start} {data} --train-iters {steps}")
     print(f"seed {seed}: {len(read_rows(folder / f'{seed}/pairs/pairs.jsonl'))} pairs, {found}", flush=True)
     return found
