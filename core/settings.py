@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -84,7 +84,9 @@ class ModelSettings(Settings):
     MODEL_TYPES: ClassVar[tuple[str, ...]] = ()
 
     load: str | None = None
-    """A model folder, a hub id, an earlier run or one of its checkpoints, or `tiny`."""
+    """A model folder, a Hugging Face id, modelscope://OWNER/NAME, an earlier run or its checkpoint, or `tiny`."""
+    revision: str | None = field(default=None, kw_only=True)
+    """The branch, tag or commit of the model on its hub. What you tune keeps to it."""
     processor_path: str | None = None
     """Take the tokenizer or processor from here instead of --load."""
     trust_remote_code: bool = False

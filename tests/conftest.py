@@ -23,6 +23,14 @@ def isolated_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    from tests.hub import serving_hubs
+
+    with serving_hubs(monkeypatch, tmp_path) as served:
+        yield served
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("TUNEBOOK_TEST_DATA"):

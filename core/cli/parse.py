@@ -15,9 +15,8 @@ from tunebook.core.cli.help import format_help
 from tunebook.core.cli.words import with_paths_joined
 from tunebook.core.errors import InputError
 from tunebook.core.settings import RunConfig, flag
-from tunebook.core.sources.downloads import fetch
+from tunebook.core.sources.downloads import without_weights
 from tunebook.core.sources.models import TINY, find_run_folder
-from tunebook.core.sources.remote import is_url
 from tunebook.core.sources.run_files import read_settings
 
 C = TypeVar("C", bound=RunConfig)
@@ -141,12 +140,12 @@ def _checked(content: Mapping[Any, Any], config_type: type[RunConfig], path: obj
 
 
 def _inherited(config: RunConfig) -> Layer:
-    if (name := config.load or config.checkpoint_url) and is_url(name):
-        name = str(fetch(name, model_types=config.MODEL_TYPES))
-    run_folder = find_run_folder(name)
+    name = config.load or config.checkpoint_url
+    path = without_weights(name, config.MODEL_TYPES) if name else None
+    run_folder = find_run_folder(path)
     settings = read_settings(run_folder) if run_folder else {}
     # An adapter has learned to go with its quantised base. A merged model has no such base.
-    is_merged = name and any(Path(name, place, "config.json").expanduser().is_file() for place in ("", "export"))
+    is_merged = path and any((path / place / "config.json").is_file() for place in ("", "export"))
     names = [*config.INHERITED, *["quantize"] * (hasattr(config, "quantize") and not is_merged)]
     return {name: settings[name] for name in names if name in settings}
 

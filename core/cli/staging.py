@@ -36,7 +36,8 @@ def staged(config: C, verb: str) -> Iterator[C]:
     data = fetch(config.data_url) if config.data_url else None
     model = None
     if config.checkpoint_url:
-        model = fetch(config.checkpoint_url, inside=config.load, model_types=config.MODEL_TYPES)
+        weights = verb not in ("check", "plan") or bool(config.pre_command)
+        model = fetch(config.checkpoint_url, inside=config.load, model_types=config.MODEL_TYPES, weights=weights)
     places = {"TUNEBOOK_DATA": data, "TUNEBOOK_MODEL": model, "TUNEBOOK_SAVE": config.save}
     variables = {name: str(path.absolute()) for name, path in places.items() if path}
 

@@ -61,6 +61,7 @@ def choose_lora(
         lora_alpha=config.lora_alpha or 2 * config.lora_rank,
         use_rslora=config.use_rslora,
         base_model_name_or_path=source.name,
+        revision=source.revision,
         **targets,
     )
 

@@ -17,7 +17,7 @@ ANY_VALUE = {
     # Applied as peft applies them.
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "lora_dropout", "modules_to_save"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("base_model_name_or_path", "peft_type"),
+    *("base_model_name_or_path", "revision", "peft_type"),
     # These leave a trained adapter's results alone, or matter only together with something that is refused.
     *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "fan_in_fan_out", "ensure_weight_tying"),
     *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),
@@ -27,13 +27,11 @@ SOME_VALUES: dict[str, tuple[object, ...]] = {
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),  # They leave the base as it is.
     "bias": ("none", "all", "lora_only"),
     "task_type": ("CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"),
-    "revision": ("main",),
 }
 MERGE_ELSEWHERE = "Merge the adapter with the tool that trained it, and --load the merged model"
 ADVICE = {
     "init_lora_weights": "Such an initialisation changes the base weights. Convert the adapter to plain LoRA with "
     "`path_initial_model_for_weight_conversion` in peft's `save_pretrained`, or merge it in peft",
-    "revision": "Download that revision, give its folder as base_model_name_or_path, and remove the setting",
 }
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")

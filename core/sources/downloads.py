@@ -1,4 +1,4 @@
-"""Downloads from URLs and from the hub, once for all the ranks that share a cache folder."""
+"""Downloads from URLs and from hubs, once for all the ranks that share a cache folder."""
 
 import json
 import os
@@ -12,10 +12,12 @@ from urllib.parse import unquote
 from tunebook.core.console import log, track
 from tunebook.core.errors import InputError
 from tunebook.core.files import cached_folder, digest, read_json
+from tunebook.core.sources.adapters import WEIGHT_SUFFIXES
+from tunebook.core.sources.hubs import MODELSCOPE, download_model, is_on_hub
 from tunebook.core.sources.remote import Remote, is_url
 from tunebook.core.sources.run_files import ARGS_FILE, PEFT_FILES, without_unfinished
 
-HUB_SIDE_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.py", "LICENSE*"]
+TENSOR_SUFFIXES = (*WEIGHT_SUFFIXES, ".distcp", ".onnx")
 
 
 def require_tunable(config: Mapping[str, Any], place: object, model_types: Sequence[str]) -> None:
@@ -31,12 +33,14 @@ def require_tunable(config: Mapping[str, Any], place: object, model_types: Seque
             )
 
 
-def fetch(url: str, *, inside: str | None = None, model_types: Sequence[str] = ()) -> Path:
+def fetch(url: str, *, inside: str | None = None, model_types: Sequence[str] = (), weights: bool = True) -> Path:
     """A local copy of the file or folder at `url`, made anew when that changes. A local path is used in place.
 
     Of a run's checkpoints it takes only the one that --load would, given the path `inside` the run. With
-    `model_types`, a model that cannot be tuned is refused first.
+    `model_types`, a model that cannot be tuned is refused first. Without `weights`, a folder comes without them.
     """
+    if url.startswith(MODELSCOPE):
+        raise InputError(f"{url}: only --load and --processor-path take a ModelScope id")
     if not is_url(url) or url.startswith("file://"):
         path = Path(url.removeprefix("file://")).expanduser().absolute()
         if not path.exists():
@@ -53,6 +57,8 @@ def fetch(url: str, *, inside: str | None = None, model_types: Sequence[str] = (
         with tempfile.TemporaryDirectory() as folder:
             remote.download(described, path := Path(folder, "config.json"))
             require_tunable(read_json(path), url, model_types)
+    if not weights and (others := {name: files[name] for name in files if not name.endswith(TENSOR_SUFFIXES)}):
+        files = others
     own_name = PurePosixPath(unquote(remote.url.partition("?")[0])).name
 
     def download(partial: Path) -> None:
@@ -77,28 +83,25 @@ def _without_spare_checkpoints(remote: Remote, names: Collection[str], inside: s
     return [name for name in names if steps.get(name, wanted) == wanted]
 
 
-def local_or_downloaded(name: str, *, weights: bool = True, model_types: Sequence[str] = ()) -> Path:
-    """The path if it exists, else a copy of what is at that URL, or of the hub's files of that id."""
-    if is_url(name):
-        return fetch(name, model_types=model_types)
-    path = Path(name).expanduser()
-    if path.exists():
-        return Path(os.path.normpath(path.absolute()))
-    if name.count("/") > 1 or name.startswith(("/", ".", "~")):
-        raise InputError(f"{name}: no such file or folder")
-
-    if weights and model_types:
-        folder = local_or_downloaded(name, weights=False)
-        if (folder / "config.json").is_file() and not (folder / PEFT_FILES[0]).is_file():
+def local_or_downloaded(
+    name: str, *, weights: bool = True, model_types: Sequence[str] = (), revision: str | None = None
+) -> Path:
+    """The path if it exists, else a copy of what is at that URL, or of a hub's model of that id."""
+    if is_on_hub(name):
+        folder = download_model(name, revision, weights=False)
+        if model_types and (folder / "config.json").is_file() and not (folder / PEFT_FILES[0]).is_file():
             require_tunable(read_json(folder / "config.json"), name, model_types)
+        return download_model(name, revision, weights=True) if weights else folder
+    if is_url(name):
+        return fetch(name, model_types=model_types, weights=weights)
+    if not (path := Path(name).expanduser()).exists():
+        raise InputError(f"{name}: no such file or folder")
+    return Path(os.path.normpath(path.absolute()))
 
-    from huggingface_hub import snapshot_download
 
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=HUB_SIDE_FILES + ["*.safetensors"] * weights))
-        if weights and not any(folder.glob("*.safetensors")):
-            snapshot_download(name, allow_patterns=["pytorch_model*.bin"])
-    except Exception as error:  # The hub's client raises the errors of several libraries.
-        reason = str(error).strip().splitlines()[0]
-        raise InputError(f"{name} is not a folder here, and the hub did not serve it: {reason}") from None
-    return folder
+def without_weights(name: str, model_types: Sequence[str] = ()) -> Path | None:
+    """Where to look for a run's settings. None for a model on ModelScope, or an archive at a URL."""
+    if not is_url(name):
+        return Path(name).expanduser().absolute()
+    is_folder = not name.startswith(MODELSCOPE) and (name.startswith("file://") or "" not in Remote(name).listing())
+    return fetch(name, model_types=model_types, weights=False) if is_folder else None

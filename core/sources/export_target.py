@@ -25,7 +25,7 @@ def plan_export(config: ModelSettings, default_name: str) -> tuple[Source, Path,
     name = config.load or (config.save and str(config.save))
     if not name:
         raise InputError("export needs --load: a run's folder, or one of its checkpoints")
-    source, run = find_source(name, any_base=config.allow_other_base), find_run_folder(name)
+    source, run = find_source(name, any_base=config.allow_other_base, revision=config.revision), find_run_folder(name)
     saves_elsewhere = config.load and config.save and config.save.resolve() != Path(name).resolve()
     if config.save and saves_elsewhere:
         destination = config.save

@@ -19,15 +19,16 @@ from tunebook.core.sources.adapters import (
     has_model_weights,
     refuse_adapter_beside_model,
 )
-from tunebook.core.sources.downloads import fetch, local_or_downloaded, require_tunable
+from tunebook.core.sources.downloads import local_or_downloaded, require_tunable, without_weights
 from tunebook.core.sources.fingerprints import released_digest, weights_digest
-from tunebook.core.sources.remote import is_url
+from tunebook.core.sources.hubs import is_on_hub
 from tunebook.core.sources.run_files import (
     ARGS_FILE,
     BASE_KEY,
     BASES_FOLDER,
     CHECKPOINT_FILE,
     PEFT_FILES,
+    REVISION_KEY,
     TINY_FOLDER,
     TUNED_FILES,
     UNFINISHED,
@@ -48,11 +49,16 @@ class Source:
     overlays: tuple[Path, ...] = ()  # checkpoints and adapters, applied in order
     tuning: dict[str, Any] | None = None  # how the overlays' added layers are built, if they have any
     below: "Source | None" = None  # without the last overlay
+    revision: str | None = None  # of `name` on its hub, if one was asked for
 
     @property
     def base_name(self) -> str:
         """The model below any adapter, however many times that adapter was continued."""
         return str(self.tuning[BASE_KEY]) if self.tuning else self.name
+
+    @property
+    def base_revision(self) -> str | None:
+        return self.without_adapters().revision
 
     def without_adapters(self) -> "Source":
         """What `base_name` names."""
@@ -107,7 +113,10 @@ def resolve_source(
         raise InputError(f"--load is needed: usually {usual}, or `tiny` for a small random model")
     if config.load != TINY:
         kept = run_folder and not config.allow_other_base and _base_of_resumed_run(run_folder, config.load)
-        return kept or _find_model(config.load, _Search(weights, config.allow_other_base, config.MODEL_TYPES))
+        search = _Search(weights, config.allow_other_base, config.MODEL_TYPES, config.revision)
+        return kept or _find_model(config.load, search)
+    if config.revision:
+        raise InputError(f"--revision is for a model on a hub, not for {TINY}")
     if run_folder is None:
         run_folder = Path(tempfile.mkdtemp(prefix="tunebook-"))
         atexit.register(shutil.rmtree, run_folder, ignore_errors=True)
@@ -119,7 +128,7 @@ def resolve_source(
 def _base_of_resumed_run(run: Path, load: str) -> Source | None:
     """The run's own copy, if the same --load now names other weights or none."""
     args = read_versioned(run / ARGS_FILE) if is_run(run) and list_checkpoints(run) else {}
-    if "loaded" not in args or args["settings"]["load"] != without_secrets(load):
+    if "loaded" not in args or args["settings"]["load"] != without_secrets(load) or is_on_hub(args["loaded"]):
         return None
     with suppress(InputError):
         if find_source(load).has_fingerprint(args["identity"]["base model"]):
@@ -132,45 +141,58 @@ class _Search:
     weights: bool = True
     any_base: bool = False
     model_types: tuple[str, ...] = ()
+    revision: str | None = None  # of the first hub id on the way down to the base
 
 
-def find_source(name: str, *, weights: bool = True, any_base: bool = False) -> Source:
+def find_source(name: str, *, weights: bool = True, any_base: bool = False, revision: str | None = None) -> Source:
     """Resolves a model folder, an archive, an adapter, a checkpoint, a run folder or a hub id.
 
     Unless `any_base` is given, tuned weights must find the very base that they were trained on.
     """
-    return _find_model(name, _Search(weights, any_base))
+    return _find_model(name, _Search(weights, any_base, revision=revision))
 
 
 def _find_model(name: str, search: _Search) -> Source:
     source = _find(name, search)
     if not source.overlays:  # As the base of other weights, such a folder can only mean the model.
         refuse_adapter_beside_model(source.folder)
+    if search.revision and not _has_revision(source):
+        raise InputError(f"--revision is for a model on a hub, and neither {name} nor a base of it is on one")
     return source
 
 
+def _has_revision(source: Source | None) -> bool:
+    return source is not None and bool(source.revision or _has_revision(source.below))
+
+
 def _find(name: str, search: _Search) -> Source:
-    path = local_or_downloaded(name, weights=search.weights, model_types=search.model_types)
-    if Path(name).expanduser().exists():
-        name = str(path)
+    path = local_or_downloaded(name, weights=search.weights, model_types=search.model_types, revision=search.revision)
+    if is_on_hub(name):
+        return replace(_source_in(path, name, replace(search, revision=None)), revision=search.revision)
+    return _source_in(path, str(path) if Path(name).expanduser().exists() else name, search)
+
+
+def _source_in(path: Path, name: str, search: _Search) -> Source:
     if (path / ARGS_FILE).is_file() and UNFINISHED in read_versioned(path / ARGS_FILE):
         raise InputError(f"the export in {path} was cut short. Repeat the command that wrote it")
     if (path / CHECKPOINT_FILE).is_file():
         manifest = read_versioned(path / CHECKPOINT_FILE)
-        return _on_top_of(manifest["base"], path, name, manifest["tuning"], search)
+        return _on_top_of(manifest["base"], manifest.get("base_revision"), path, name, manifest["tuning"], search)
     if (path / PEFT_FILES[0]).is_file() and not has_model_weights(path):  # Some trainers add the base's config.json.
         tuning = read_versioned(path / PEFT_FILES[0])
         check_adapter(path, tuning, weights=search.weights)
-        return _on_top_of(tuning.get(BASE_KEY), path, name, tuning, search)
+        return _on_top_of(tuning.get(BASE_KEY), tuning.get(REVISION_KEY), path, name, tuning, search)
     if (path / TUNED_FILES[0]).is_file() and not (path / "config.json").is_file():
         tuning = read_versioned(path / TUNED_FILES[0])
-        return _on_top_of(tuning.get(BASE_KEY), path, name, tuning, search)
+        return _on_top_of(tuning.get(BASE_KEY), tuning.get(REVISION_KEY), path, name, tuning, search)
     if (path / ARGS_FILE).is_file() and not (path / "config.json").is_file():
         return _find(str(_latest_weights(path)), search)
     return Source(name, path)
 
 
-def _on_top_of(base: str | None, overlay: Path, name: str, tuning: dict[str, Any] | None, search: _Search) -> Source:
+def _on_top_of(
+    base: str | None, revision: str | None, overlay: Path, name: str, tuning: dict[str, Any] | None, search: _Search
+) -> Source:
     if base and Path(base).name == TINY_FOLDER:
         # The run may have moved, and its tiny base with it.
         nearby = (folder / TINY_FOLDER for folder in overlay.parents[:2])
@@ -179,10 +201,10 @@ def _on_top_of(base: str | None, overlay: Path, name: str, tuning: dict[str, Any
         raise InputError(f"{overlay} does not name its base model. Give it as {BASE_KEY} in its .json file")
     if base == name or Path(base).resolve() == overlay.resolve():
         raise InputError(f"{overlay} names itself as its base model. Correct {BASE_KEY} in its .json file")
-    below = _find_base(base, overlay, search)
+    below = _find_base(base, overlay, replace(search, revision=search.revision or revision))
     if tuning:
-        tuning = tuning | {BASE_KEY: below.base_name}
-    return replace(below, name=name, overlays=(*below.overlays, overlay), tuning=tuning, below=below)
+        tuning = tuning | {BASE_KEY: below.base_name} | ({REVISION_KEY: pin} if (pin := below.base_revision) else {})
+    return Source(name, below.folder, (*below.overlays, overlay), tuning, below)
 
 
 def _find_base(name: str, overlay: Path, search: _Search) -> Source:
@@ -198,7 +220,8 @@ def _find_base(name: str, overlay: Path, search: _Search) -> Source:
             return base
         raise InputError(
             f"{overlay} was tuned from {name}, whose weights or config have changed since. "
-            "Put the earlier ones back, or accept these with --allow-other-base"
+            f"{'Name the earlier commit with --revision' if is_on_hub(name) else 'Put the earlier ones back'}, "
+            "or accept these with --allow-other-base"
         )
     except InputError:
         if kept := recorded and _kept_copy(runs, name, recorded, search):
@@ -232,8 +255,7 @@ def _latest_weights(run: Path) -> Path:
 
 def find_run_folder(model: str | Path | None, adapters: Sequence[str | Path] = ()) -> Path | None:
     """The first of the adapters' folders, then the model's, that holds a run's settings. A checkpoint gives its run."""
-    for name in filter(None, [*adapters, model]):
-        path = fetch(str(name)) if is_url(str(name)) else Path(name).expanduser().absolute()
+    for path in filter(None, (without_weights(str(name)) for name in [*adapters, model] if name)):
         folder = path.parent.parent if (path / CHECKPOINT_FILE).is_file() else path
         if (folder / ARGS_FILE).is_file():
             return folder

@@ -22,7 +22,7 @@ BEFORE_FOLDER = "before-training"  # the evaluation at step 0
 BEFORE_FILES = tuple(f"{BEFORE_FOLDER}/{name}" for name in (SCORES_FILE, PREDICTIONS_FILE, SAMPLES_FILE))
 REFERENCE_FILE = "reference-scores.npz"  # for DPO
 UNFINISHED = "unfinished"  # in an export's args.json, while its files are being replaced
-BASE_KEY = "base_model_name_or_path"
+BASE_KEY, REVISION_KEY = "base_model_name_or_path", "revision"  # as peft names them
 # The two forms of "tuned weights alone": the file that describes them, and the file that holds them.
 PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors")
 TUNED_FILES = ("tuning.json", "tuned.safetensors")

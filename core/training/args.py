@@ -13,6 +13,7 @@ from tunebook.core.errors import InputError
 from tunebook.core.files import digest, json_line
 from tunebook.core.hardware import ranks
 from tunebook.core.settings import HUB_PREFIX, RunConfig, SavingSettings, StorageSettings, flag
+from tunebook.core.sources.hubs import commit_of
 from tunebook.core.sources.models import Source
 from tunebook.core.sources.run_files import FORMAT_VERSION
 from tunebook.core.verbs import uses
@@ -42,6 +43,8 @@ def describe_run(config: RunConfig, source: Source, batches: Batches[Any], ident
             **identity,
         },
         "loaded": without_secrets(source.name),
+        "loaded_revision": source.revision,
+        "hub_commit": commit_of(source.folder),
         "adapted_fingerprint": adapted,
         "sources": batches.mixture(),
         "result_files": config.RESULT_FILES,

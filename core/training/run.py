@@ -171,6 +171,7 @@ class Run:
         name, fingerprint = self.args["loaded"], self.args["identity"][BASE]
         tuning = tuning and {key: without_secrets(value) if key == BASE_KEY else value for key, value in tuning.items()}
         description = {"base": name, "base_fingerprint": fingerprint, "tuning": tuning}
+        description |= {"base_revision": revision} if (revision := self.args["loaded_revision"]) else {}
         checkpoints = Checkpoints(
             self.folder, step, description, owner=self._owner, also_keep=also_keep, mirror=self._mirror
         )

@@ -25,7 +25,7 @@ from tunebook.core.model.lora import ADAPTER, is_lora, lora_factors, lora_layers
 from tunebook.core.model.parameters import plain_name
 from tunebook.core.sources.adapters import ANY_VALUE, MERGE_ELSEWHERE
 from tunebook.core.sources.models import Source
-from tunebook.core.sources.run_files import BASE_KEY, PEFT_FILES, read_versioned
+from tunebook.core.sources.run_files import BASE_KEY, PEFT_FILES, REVISION_KEY, read_versioned
 from tunebook.core.weights.layout import base_tensors, known_layouts, published_names
 from tunebook.core.weights.tensor_files import TensorFiles
 
@@ -234,7 +234,7 @@ def adapter_settings(model: Any, source: Source) -> dict[str, Any] | None:
         rank_pattern=_as_patterns(ranks, config.r),
         alpha_pattern=_as_patterns(alphas, config.lora_alpha),
         modules_to_save=config.modules_to_save or None,
-        **{key: source.tuning[key] for key in (BASE_KEY, "bias", "task_type") if source.tuning.get(key)},
+        **{key: source.tuning[key] for key in (BASE_KEY, REVISION_KEY, "bias", "task_type") if source.tuning.get(key)},
     )
 
 

@@ -26,6 +26,7 @@ from tunebook.core.sources.run_files import (
     ARGS_FILE,
     BASE_KEY,
     PEFT_FILES,
+    REVISION_KEY,
     TUNED_FILES,
     UNFINISHED,
     is_run,
@@ -63,6 +64,7 @@ class Card:
         # Version 0.1.0 recorded --load as it was typed, where a relative path looks like a hub id.
         is_resolved = recorded or "identity" not in self.args or self.base in config.USUAL_CHECKPOINTS
         self.hub_id = self.base if is_resolved and HUB_ID.fullmatch(self.base) else None
+        self.revision = (self.tuning or source.tuning or {}).get(REVISION_KEY) or self.args.get("loaded_revision")
 
     def setting(self, name: str) -> Any:
         """The run's value, whatever the export command was given. A run that lacks the setting had its default."""
@@ -73,7 +75,7 @@ class Card:
     def is_plain_adapter(self) -> bool:
         """Whether this is a peft adapter for which other libraries find the base, and in it the right processor."""
         needs_tunebook = self.source.without_adapters().overlays or is_url(self.base) or self.setting("processor_path")
-        return "peft_type" in self.tuning and not needs_tunebook
+        return "peft_type" in self.tuning and not (needs_tunebook or self.revision)
 
     def vllm_adapter(self, layers: str) -> list[str] | None:
         """The words after `vllm serve` for this adapter, if all of it is LoRA on modules that match `layers`."""
@@ -221,6 +223,7 @@ def _introduction(card: Card, is_merged: bool) -> list[str]:
     form = "the whole model" if card.is_whole else "the tuned weights alone, which need the base model"
     facts = {
         "Base model": base if card.hub_id else f"{base} (not on the Hugging Face Hub)",
+        "Its revision": card.revision and card.code(card.revision),
         "This folder": form + ", with the tuned weights merged in" * is_merged,
         "Training data": _data_names(args["settings"], "data_path") or "not recorded",
         "Weights of step": args.get("exported_step"),

@@ -1,5 +1,6 @@
 """The model card's lines for loading an export, and its classes."""
 
+import inspect
 from pathlib import Path
 
 from tunebook.core import read_json
@@ -29,6 +30,17 @@ config, processor = AutoConfig.from_pretrained("."), AutoImageProcessor.from_pre
 pixels = processor(Image.open("a.png").convert("RGB"), return_tensors="pt")["pixel_values"]
 """
 STOCK_CLASS = "from transformers import AutoModelForImageClassification as Model"
+OWN_CLASS = """
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import {base}
+from transformers.modeling_outputs import ImageClassifierOutput
+
+{source}
+Model = {name}
+"""
 WITH_ONNX = """
 import onnxruntime
 
@@ -73,8 +85,9 @@ def _without_tunebook(card: Card, model_type: str) -> list[str]:
     """A sentence, and the code from `pixels` to `logits`."""
     if (card.folder / ONNX_FILE).is_file():
         return ["ONNX Runtime runs it, on a batch of any size.", WITH_ONNX]
-    own = CLASSIFIERS.get(model_type)
-    imports = f"from tunebook.recipes.vision_petl.dinov3 import {own.__name__} as Model" if own else STOCK_CLASS
+    imports = STOCK_CLASS
+    if own := CLASSIFIERS.get(model_type):
+        imports = OWN_CLASS.format(base=own.__base__.__name__, source=inspect.getsource(own), name=own.__name__)
     is_adapter = (card.folder / "adapter_config.json").is_file()
     # A merged model of these types has its positions at the new size.
     interpolates = (
@@ -83,8 +96,7 @@ def _without_tunebook(card: Card, model_type: str) -> list[str]:
     run = f"logits = model(pixel_values=pixels{f', {INTERPOLATE}=True' * bool(interpolates)}).logits"
     if not is_adapter:
         return ["transformers loads it as a plain classifier.", imports, 'model = Model.from_pretrained(".")', run]
-    base = (
-        f"base = Model.from_pretrained({card.hub_id or 'path/to/base'!r}, config=config, ignore_mismatched_sizes=True)"
-    )
+    place = repr(card.hub_id or "path/to/base") + f", revision={card.revision!r}" * bool(card.hub_id and card.revision)
+    base = f"base = Model.from_pretrained({place}, config=config, ignore_mismatched_sizes=True)"
     loading = [imports, "from peft import PeftModel", base, 'model = PeftModel.from_pretrained(base, ".")']
     return ["peft loads the adapter and the head onto the backbone.", *loading, run]

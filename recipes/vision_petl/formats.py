@@ -58,6 +58,7 @@ def export_peft(loaded: Loaded, preprocess: Preprocessor, folder: Path, args: di
     model = get_peft_model(loaded.model, settings)
     model.get_base_model().load_state_dict(factors, strict=False)
     settings.base_model_name_or_path = without_secrets(loaded.tuning["base_model_name_or_path"])
+    settings.revision = loaded.tuning.get("revision")
     with export_folder(folder, args) as partial:
         model.save_pretrained(str(partial), save_embedding_layers=False)
         (partial / "README.md").unlink()

@@ -83,6 +83,7 @@ def load_model(config: Config, source: Source, classes: list[str], choice: Choic
     if config.recompute:
         enable_recompute(model)
     tuning: dict[str, Any] = {"base_model_name_or_path": source.base_name, "methods": choice, "classes": classes}
+    tuning |= {"revision": source.base_revision} if source.base_revision else {}
     tuning |= {"multi_label": True} if config.multi_label else {}
     return Loaded(model.to(device), dtype, classes, choice, tuning, added | overlaid | {*map(stored_name, initialised)})
 

@@ -244,9 +244,8 @@ def test_our_card_goes_before_the_weights_change(run, monkeypatch):
     assert not (run / "export/README.md").exists()
 
 
-def test_a_hub_id_is_the_base_model(run, monkeypatch):
-    found = {"maker/backbone": run / "tiny-base"}
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: found[name])
+def test_a_hub_id_is_the_base_model(run, hub):
+    hub.publish("maker/backbone", run / "tiny-base")
     edit_json(run / "export/tuning.json", lambda tuning: tuning.update(base_model_name_or_path="maker/backbone"))
     PETL("export", "--load", run, "--merge")
     described = ModelCard(card_of(run / "merged")).data

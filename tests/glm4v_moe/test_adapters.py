@@ -202,7 +202,6 @@ REFUSED = [
     ("alora_invocation_tokens", [5]),
     ("layer_replication", [[0, 2], [1, 3]]),
     ("task_type", "SEQ_CLS"),
-    ("revision", "v2"),
     ("peft_type", "IA3"),
     ("lora_alpha", "many"),
     ("rank_pattern", [2]),

@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-from fnmatch import fnmatch
 
 import fsspec
 import pytest
@@ -173,16 +172,10 @@ UNTRAINABLE = {
 
 @pytest.mark.parametrize("cause", UNTRAINABLE)
 @pytest.mark.parametrize("way", ["hub", "adapter", "--load", "--checkpoint-url"])
-def test_a_checkpoint_is_refused_before_its_weights_download(glm, chats, tmp_path, monkeypatch, cause, way):
+def test_a_checkpoint_is_refused_before_its_weights_download(glm, chats, hub, tmp_path, monkeypatch, cause, way):
     files = {"config.json": json.dumps(UNTRAINABLE[cause]).encode(), "model.safetensors": b"0"}
     monkeypatch.setenv("TUNEBOOK_CACHE", str(tmp_path / "cache"))
-
-    def snapshot_download(_name, allow_patterns):
-        for name in (name for name in files if any(fnmatch(name, pattern) for pattern in allow_patterns)):
-            (tmp_path / name).write_bytes(files[name])
-        return tmp_path
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    hub.models["some/model"] = {"main": files}
     fsspec.filesystem("memory").pipe({f"/{tmp_path.name}/{name}": content for name, content in files.items()})
     (adapter := tmp_path / "adapter").mkdir()
     described = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "base_model_name_or_path": "some/model"}
