@@ -15,7 +15,7 @@ TEST_FOLDERS = [
 ]
 VERSIONS = {
     "oldest": ["torch==2.9.0", "torchvision==0.24.0", "transformers==5.27.0"],  # the floors in pyproject.toml
-    "ascend": ["torch==2.12.0", "torchvision==0.27.0"],  # what scripts/venv.sh installs beside torch_npu
+    "ascend": ["-c", "constraints/ascend.txt", "-c", "constraints/libraries.txt"],  # without torch-npu itself
 }
 
 nox.options.default_venv_backend = "none"

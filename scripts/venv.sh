@@ -7,13 +7,43 @@ venv="$root/.venv"
 extra="${1:-}"
 stamp="$venv/.installed-${extra:-base}"
 unfinished="$venv/.installing"
-wanted="$root $(cksum < "$root/pyproject.toml")"
-
-# torch_npu needs CANN, and the CPU build of exactly its own torch version. These are the vendor's recommendation.
-ascend_torch=(torch==2.12.0 torchvision==0.27.0)
-ascend_plugin="torch-npu==2.12.0.*"
-cpu_builds="${TORCH_CPU_INDEX:-https://download.pytorch.org/whl/cpu}"
 ascend_stamp="$venv/.installed-ascend"
+log="$venv/install.log"
+cpu_builds="${TORCH_CPU_INDEX:-https://download.pytorch.org/whl/cpu}"
+
+source "$root/core/hardware/ascend.sh"
+
+# TUNEBOOK_CONSTRAINTS names a file of your own, or is `none` for the newest versions. torch-npu keeps its torch.
+case "${TUNEBOOK_CONSTRAINTS:-}" in
+    "") files=("$root/constraints/libraries.txt") ;;
+    none) files=(/dev/null) ;;
+    *) files=("$TUNEBOOK_CONSTRAINTS") ;;
+esac
+if [[ -n "${ASCEND_HOME_PATH:-}" ]]; then
+    files+=("$root/constraints/ascend.txt")
+elif [[ -z "${TUNEBOOK_CONSTRAINTS:-}" ]]; then
+    files+=("$root/constraints/torch.txt")
+fi
+wanted="$root $(cat "$root/pyproject.toml" "${files[@]}" | cksum)"
+
+# pip's output goes to the log. Of it, only the large downloads and the last stage are shown.
+pip_install() {
+    local large='^Downloading ([A-Za-z0-9_]+).*[(]([0-9]{3}[.][0-9] MB|[0-9.]+ GB)[)]$'
+    "$venv/bin/python" -u -m pip install "${files[@]/#/--constraint=}" "$@" 2>&1 | tee -a "$log" |
+        while read -r line; do
+            if [[ "$line" =~ $large ]]; then
+                echo "tunebook: downloading ${BASH_REMATCH[1]} (${BASH_REMATCH[2]})" >&2
+            elif [[ "$line" == "Installing collected"* ]]; then
+                echo "tunebook: unpacking $(($(wc -w <<< "$line") - 3)) packages" >&2
+            fi
+        done
+}
+
+fail() {
+    tail -n 8 "$log" >&2
+    echo "error: the install failed; see $log. $1" >&2
+    exit 2
+}
 
 is_ready() {
     [[ -z "${ASCEND_HOME_PATH:-}" || -e "$ascend_stamp" ]] || return 1
@@ -56,20 +86,16 @@ if [[ ! -x "$venv/bin/python" || ! -x "$venv/bin/pip" ]]; then
     python3 -m venv "$venv"
 fi
 
-echo "tunebook: installing tunebook${extra:+[$extra]} and its dependencies into $venv" >&2
-pip_install=("$venv/bin/python" -m pip install)
+echo "tunebook: installing tunebook${extra:+[$extra]} into $venv; pip's output goes to $log" >&2
 if [[ -n "${ASCEND_HOME_PATH:-}" ]]; then
-    echo "tunebook: for Ascend, that is $ascend_plugin and the CPU builds of ${ascend_torch[*]}" >&2
-    if ! "${pip_install[@]}" --no-deps --index-url "$cpu_builds" "${ascend_torch[@]}" >&2 ||
-        ! "${pip_install[@]}" "${ascend_torch[@]}" "$ascend_plugin" --editable "$root${extra:+[$extra]}" >&2; then
-        echo "error: that failed. Set TORCH_CPU_INDEX to a mirror of $cpu_builds, or set PYTHON to an environment" \
-            "that has $ascend_plugin, the CPU builds of ${ascend_torch[*]}, and \`pip install $root\`" >&2
-        exit 2
-    fi
+    echo "tunebook: for Ascend, with torch-npu and the CPU build of torch" >&2
+    pip_install --no-deps --index-url "$cpu_builds" torch torchvision ||
+        fail "Set TORCH_CPU_INDEX to a mirror of $cpu_builds, or set PYTHON to an environment of your own"
+    pip_install --editable "${root}[npu${extra:+,$extra}]" || fail "$root/constraints has the versions that it asked for"
     touch "$ascend_stamp"
 else
     echo "tunebook: the first install fetches torch and transformers, about 6 GB" >&2
-    "${pip_install[@]}" --editable "$root${extra:+[$extra]}" >&2
+    pip_install --editable "$root${extra:+[$extra]}" || fail "TUNEBOOK_CONSTRAINTS=none lets pip choose the versions"
 fi
 
 echo "$wanted" > "$stamp"

@@ -89,6 +89,8 @@ def serving_hubs(monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(value))
     # The clients have read the variables already.
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.endpoint)
+    template = hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(variables["HF_HUB_CACHE"]))
     monkeypatch.setattr("modelscope_hub.config._default_config", None)
     try:

@@ -23,10 +23,13 @@ class Store:
         self.app = DomainDispatcherApplication(create_backend_app)
         self.fail_from, self.failures, self.is_down, self.requests = None, 0, False, []
         self.is_out = lambda: False
+        self.ignored_parameters = ()
 
     def __call__(self, environ, start_response):
         method, path = environ["REQUEST_METHOD"], environ["PATH_INFO"]
         self.requests.append((method, path))
+        asked = environ["QUERY_STRING"].split("&")
+        environ["QUERY_STRING"] = "&".join(each for each in asked if each.split("=")[0] not in self.ignored_parameters)
         if self.fail_from and method == "PUT" and self.fail_from in path:
             self.fail_from, self.is_down = None, True
         if self.is_out() or (self.is_down and self.failures):

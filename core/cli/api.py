@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tunebook.core.cli.command import find_recipe, import_recipe, recipe_names
+from tunebook.core.cli.finding import find_recipe, import_recipe, recipe_names
 from tunebook.core.cli.help import warn_of_ignored_flags
 from tunebook.core.cli.parse import as_flags, parse
 from tunebook.core.errors import InputError, RunError

@@ -1,73 +1,47 @@
-"""The `tunebook` command: finds a recipe, by name or by folder, and runs it."""
+"""The `tunebook` command."""
 
 import argparse
-import importlib
-import importlib.util
-import shlex
-import shutil
 import sys
 from pathlib import Path
-from types import ModuleType
 
-import tunebook.recipes
+from tunebook.core.cli.copying import copy_recipe
+from tunebook.core.cli.finding import find_recipe, import_recipe, recipe_names
 from tunebook.core.console import log_to_console, report
-from tunebook.core.errors import InputError, as_run_error
-from tunebook.core.files import digest
-from tunebook.core.hardware.ascend import import_torch_npu
+from tunebook.core.errors import RunError, as_run_error
+from tunebook.core.hardware.ascend import import_torch_npu, restart_with_cann
+from tunebook.core.settings import flag
 
-RECIPES_FOLDER = Path(tunebook.recipes.__file__).resolve().parent
+MESH_SETTINGS = ("shard_size", "ep_size", "cp_size")
 USAGE = """\
 usage: tunebook <recipe> [verb] [flags]   run a recipe, by name or from its folder
        tunebook new <recipe> <folder>     copy a recipe as the start of your own
        tunebook diff <run> [<run>]        say whether one run beats another, or its own start
-       tunebook doctor                    check this host's devices and fast operators
+       tunebook doctor                    check the devices, the links and a tiny job
 
 recipes: {recipes}
 `tunebook <recipe> [verb] --help` lists its verbs, and that verb's flags."""
 
 
-def recipe_names() -> list[str]:
-    return sorted(main.parent.name for main in RECIPES_FOLDER.glob("*/__main__.py"))
-
-
-def find_recipe(name: str) -> Path:
-    folder = RECIPES_FOLDER / name if name in recipe_names() else Path(name).resolve()
-    if not (folder / "__main__.py").is_file():
-        raise InputError(f"{name} is neither a recipe ({', '.join(recipe_names())}) nor a folder that holds one")
-    return folder
-
-
-def import_recipe(folder: Path) -> ModuleType:
-    """Imports the folder's `__main__` inside a package, so that a copy's relative imports find the copy."""
-    if folder.parent == RECIPES_FOLDER and folder.name.isidentifier():
-        return importlib.import_module(f"tunebook.recipes.{folder.name}.__main__")
-    spec = importlib.machinery.ModuleSpec(f"tunebook_recipe_copy_{digest(folder)}", loader=None, is_package=True)
-    spec.submodule_search_locations = [str(folder)]
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    return importlib.import_module(f"{spec.name}.__main__")
-
-
-def copy_recipe(arguments: list[str]) -> None:
-    if len(arguments) != 2:
-        raise InputError("usage: tunebook new <recipe> <folder>")
-    source, folder = find_recipe(arguments[0]), Path(arguments[1])
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is not an empty folder")
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("__pycache__", "runs"), dirs_exist_ok=True)
-    print(f"Copied {source.name}. Run its demo with:\n  bash {shlex.quote(str(folder / 'run.sh'))}")
-
-
 def doctor(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser("tunebook doctor", description="Checks this host's devices and fast operators.")
+    parser = argparse.ArgumentParser(
+        "tunebook doctor", description="Checks what a job needs. Start it on each node, as you would start training."
+    )
     parser.add_argument("--device", help="default: the one that training would take")
     parser.add_argument("--dtype", help="the one to check besides fp32 (default: the device's usual one)")
+    parser.add_argument("--save", type=Path, default=Path("runs/doctor"), help="a folder beside your runs")
+    parser.add_argument("--no-shared-folder", action="store_true", help="the nodes need not share --save")
+    parser.add_argument("--recipes", nargs="*", help="whose tiny models to train (default: that of run.sh, else all)")
+    for name in MESH_SETTINGS:
+        parser.add_argument(flag(name), type=int, metavar="N", help="as in training")
     flags = parser.parse_args(arguments)
+    recipes = [*map(find_recipe, recipe_names() if flags.recipes is None else flags.recipes)]
+    mesh = {name: size for name in MESH_SETTINGS if (size := getattr(flags, name)) is not None}
     log_to_console()
     import_torch_npu()
-    from tunebook.core.cli.doctor.examine import examine
-    from tunebook.core.hardware.job import run_job
+    from tunebook.core.cli.doctor.examine import Examination, examine
 
-    return run_job(lambda: examine(flags.device, flags.dtype), flags.device)
+    asked = Examination(flags.device, flags.dtype, flags.save, not flags.no_shared_folder, recipes, mesh)
+    return examine(asked, ["doctor", *arguments])
 
 
 def diff(arguments: list[str]) -> int:
@@ -93,15 +67,17 @@ def main() -> int:
         if arguments[0] == "new":
             copy_recipe(arguments[1:])
             return 0
-        # In second place it came through a run.sh, which has set up the environment.
-        if "doctor" in arguments[:2]:
-            return doctor(arguments[arguments.index("doctor") + 1 :])
+        restart_with_cann(arguments)
+        if arguments[0] == "doctor":
+            return doctor(arguments[1:])
+        if arguments[1:2] == ["doctor"]:
+            return doctor([f"--recipes={arguments[0]}", *arguments[2:]])
         if arguments[0] == "diff":
             return diff(arguments[1:])
         recipe = import_recipe(find_recipe(arguments[0]))
         if arguments[1:2] == ["diff"] and "diff" not in getattr(recipe, "VERBS", ()):
             return diff(arguments[2:])
-    except (InputError, OSError) as error:
+    except (RunError, OSError) as error:
         report(f"error: {as_run_error(error)}")
         return as_run_error(error).status
     return int(recipe.main(arguments[1:]))

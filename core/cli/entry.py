@@ -38,7 +38,7 @@ def run_recipe(
             if verb == "train":
                 config.micro_batch_for(layout.world_size)
             if layout.world_size > 1:
-                return launch(layout, folder, argv)
+                return launch(layout, [str(folder), *argv])
         warn_of_ignored_flags(config_type, verb, argv)
         if config.trust_remote_code:
             log.info("--trust-remote-code has no effect: the model's code is transformers' own")

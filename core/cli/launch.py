@@ -7,17 +7,17 @@ import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
-from tunebook.core.console import report
+from tunebook.core.console import log, report
 from tunebook.core.environment import launched_as_rank, usable_cores
-from tunebook.core.errors import InputError
+from tunebook.core.errors import InputError, RunError
 from tunebook.core.hardware.device import device_count, resolve_device
 from tunebook.core.signals import STOP_SIGNALS, handling_stop_signals
 
 DEFAULT_PORT = 29500
+JOIN_SECONDS = 7200  # Another node may still be installing.
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,9 @@ def _leave_stop_signals_to_us() -> list[str]:
 
 
 @handling_stop_signals(_forward_to_ranks)
-def launch(layout: Launch, recipe_folder: Path, argv: Sequence[str]) -> int:
+def launch(layout: Launch, arguments: Sequence[str]) -> int:
+    """Runs `tunebook` with these arguments on each of this node's ranks."""
+    from torch.distributed import DistError
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -120,18 +122,24 @@ def launch(layout: Launch, recipe_folder: Path, argv: Sequence[str]) -> int:
     # The ranks explain their own failures; torchrun would bury that under its report.
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    address = layout.master_address or "127.0.0.1"
+    port = layout.master_port or (_free_port() if layout.nodes == 1 else DEFAULT_PORT)
+    seconds = _integer("TUNEBOOK_JOIN_SECONDS") or JOIN_SECONDS
+    if layout.nodes > 1:
+        log.info("waiting up to %d s for all %d nodes to join at %s:%d", seconds, layout.nodes, address, port)
     try:
         torchrun.main(
             [
                 f"--nproc-per-node={layout.processes}",
                 f"--nnodes={layout.nodes}",
                 f"--node-rank={layout.node_rank}",
-                f"--master-addr={layout.master_address or '127.0.0.1'}",
-                f"--master-port={layout.master_port or (_free_port() if layout.nodes == 1 else DEFAULT_PORT)}",
+                f"--master-addr={address}",
+                f"--master-port={port}",
+                f"--rdzv-conf=timeout={seconds}",
                 *_leave_stop_signals_to_us(),
                 "--no-python",
                 "--",
-                *(sys.executable, "-P", "-m", "tunebook", str(recipe_folder), *argv),
+                *(sys.executable, "-P", "-m", "tunebook", *arguments),
             ]
         )
     except ChildFailedError as error:
@@ -142,4 +150,10 @@ def launch(layout: Launch, recipe_folder: Path, argv: Sequence[str]) -> int:
         return 128 - failure.exitcode
     except SignalException as error:
         return 128 + error.sigval
+    except DistError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise RunError(
+            f"the {layout.nodes} node(s) did not meet at {address}:{port} ({reason}). Check MASTER_ADDR, MASTER_PORT, "
+            "NNODES and NODE_RANK on each, and the firewall. TUNEBOOK_JOIN_SECONDS sets how long they wait"
+        ) from None
     return 0

@@ -6,9 +6,10 @@ from tunebook.core.lazy import on_first_use
 
 if TYPE_CHECKING:
     from tunebook.core.hardware import ranks
+    from tunebook.core.hardware.ascend import ascend_host
     from tunebook.core.hardware.device import default_device_map, runs_on_cpu, to_device
 
-__all__ = ["ranks", "default_device_map", "runs_on_cpu", "to_device"]
+__all__ = ["ranks", "ascend_host", "default_device_map", "runs_on_cpu", "to_device"]
 __getattr__ = on_first_use(
-    __name__, ranks="ranks", default_device_map="device", runs_on_cpu="device", to_device="device"
+    __name__, ranks="ranks", ascend_host="ascend", default_device_map="device", runs_on_cpu="device", to_device="device"
 )

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from tunebook.core.environment import launched_as_rank
 from tunebook.core.errors import as_run_error, on_every_rank, stopped_by
 from tunebook.core.hardware.device import process_group_backend
+from tunebook.core.hardware.network import choose_interface
 from tunebook.core.hardware.stalls import expecting_progress, mark_progress
 from tunebook.core.signals import stop_signal
 
@@ -30,11 +31,17 @@ def start_process_group(device: torch.device) -> None:
     """Joins torchrun's job, or forms a group of one. Does nothing if a group exists."""
     if dist.is_initialized():
         return
-    alone: dict[str, Any] = {} if launched_as_rank() else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    store, number, count = dist.HashStore(), 0, 1
+    if launched_as_rank():
+        store, number, count = next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))
+        store.set_timeout(COLLECTIVE_TIMEOUT)
+        choose_interface(store, number, count)
     if device.type == "npu":
         os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(HCCL_MOST_SECONDS))
     # No `device_id`: torch would then make each mesh by splitting this group, which HCCL cannot do.
-    dist.init_process_group(process_group_backend(device), timeout=COLLECTIVE_TIMEOUT, **alone)
+    dist.init_process_group(
+        process_group_backend(device), timeout=COLLECTIVE_TIMEOUT, store=store, rank=number, world_size=count
+    )
 
 
 def lengthen_timeout(made_by_torch: dist.ProcessGroup) -> None:

@@ -54,6 +54,7 @@ class Remote:
         options = {"auto_mkdir": True} if self._is_local else {}
         if rest and scheme in ("s3", "obs"):
             url, options = f"s3://{rest}", s3_options(scheme)
+        self._lists_by_marker = "endpoint_url" in options
         try:
             self._files, self._root = fsspec.url_to_fs(url, use_listings_cache=False, **options)
         except (ImportError, ValueError) as error:
@@ -92,7 +93,8 @@ class Remote:
         """Every file, with something that changes when its content does. A URL that names a file lists it as ""."""
         if "http" in self._files.protocol:
             return self._web_listing()
-        found = self._retrying(lambda: self._files.find(self._root, detail=True))
+        found = self._by_marker() if self._lists_by_marker else {}
+        found = found or self._retrying(lambda: self._files.find(self._root, detail=True))
         files: dict[str, object] = {}
         for path, info in found.items():
             name = path.removeprefix(self._root).lstrip("/")
@@ -101,6 +103,22 @@ class Remote:
             if info["type"] != "directory" and not (path.endswith("/") or PurePosixPath(path).match(".*.partial")):
                 files[name] = (info["size"], info.get("ETag") or info.get("mtime") or info.get("created"))
         return files
+
+    def _by_marker(self) -> dict[str, dict[str, Any]]:
+        """With the first version of S3's listing. OBS parallel file systems lack the second, which s3fs pages with."""
+        bucket, _, key = self._root.partition("/")
+        ask = partial(self._files.call_s3, "list_objects", Bucket=bucket, Prefix=f"{key}/".lstrip("/"))
+        found, markers = {}, [""]
+        while True:
+            page = self._retrying(partial(ask, Marker=markers[-1]))
+            entries = page.get("Contents", [])
+            found |= {f"{bucket}/{each['Key']}": each | {"type": "file", "size": each["Size"]} for each in entries}
+            if not page.get("IsTruncated"):
+                return found
+            marker = page.get("NextMarker") or (entries[-1]["Key"] if entries else "")
+            if marker in markers:
+                raise StorageError(f"{self.url}: the server does not list it beyond its first {len(found):,} files")
+            markers.append(marker)
 
     def _web_listing(self) -> dict[str, object]:
         """Only a URL that ends in a slash is a folder. fsspec would read any file, to look for links."""

@@ -13,6 +13,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from tunebook.core.console import log
 from tunebook.core.errors import require_private
+from tunebook.core.hardware.ascend import ascend_host
 from tunebook.core.language_settings import LanguageConfig
 from tunebook.core.model.experts import expert_modules
 from tunebook.core.model.wrappers import language_backbone
@@ -33,7 +34,8 @@ class Fusable:
 
 
 def is_wanted(config: LanguageConfig, device: torch.device) -> bool:
-    return device.type == DEVICE_TYPE and config.fused_ops
+    lacks_them = device.type == "npu" and ascend_host().is_first_generation
+    return device.type == DEVICE_TYPE and config.fused_ops and not lacks_them
 
 
 def fuse(model: nn.Module, fusable: Fusable, config: LanguageConfig, device: torch.device) -> None:

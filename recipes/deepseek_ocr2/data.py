@@ -33,6 +33,13 @@ def image_tokens(side: int, tiles: int, tile_side: int) -> int:
     return tiles * view_tokens(tile_side) + view_tokens(side) + 1
 
 
+def centre_as_published(view: torch.Tensor, size: tuple[int, int]) -> None:
+    """Of an odd margin, transformers rounds the half down. DeepSeek trained with Pillow, which rounds it to even."""
+    margin = view.shape[-1] - round(min(size) * (view.shape[-1] / max(size)))
+    if round(margin / 2) > margin // 2:
+        view.copy_(view.roll(1, dims=-2 if size[0] > size[1] else -1))  # [3, side, side]; the last line is margin
+
+
 def make_encoder(processor: Any) -> TextEncoder:
     """Layout and table markup is made of special tokens too, and stays markup."""
     tokenizer = processor.tokenizer
@@ -50,7 +57,7 @@ class Pages:
         self.fingerprint = digest(records.fingerprint, config.prompt)
         self._preprocessor, self._config, self.training = processor.image_processor, config, training
         self.cache: FeatureCache | None = None
-        self.preprocessing: object = self._preprocessor.to_dict(), processor.image_token_id, config.dpi
+        self.preprocessing: object = self._preprocessor.to_dict(), processor.image_token_id, config.dpi, "centred"
         tokenizer = processor.tokenizer
         self.start_token, self.stop_token = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._image_token = processor.image_token_id
@@ -105,7 +112,10 @@ class Pages:
         side = self._preprocessor.size["height"]
         if thin := [image.size for image in images if max(image.size) >= 2 * side * min(image.size)]:
             raise BadRow(f"its picture is {thin[0][0]} x {thin[0][1]}, which leaves under a pixel in a view of {side}")
-        return dict(self._preprocessor(images=images, return_tensors="pt")) if images else {}
+        views = dict(self._preprocessor(images=images, return_tensors="pt")) if images else {}
+        for view, image in zip(views.get("pixel_values", ()), images, strict=True):
+            centre_as_published(view, image.size)
+        return views
 
     def _sample(
         self, index: int, media: dict[str, torch.Tensor], prompt: str, text: str | None, *, stops: bool = True

@@ -4,6 +4,7 @@ Left to itself, it reads them back from the device in every block.
 """
 
 import math
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 from transformers.vision_utils import get_vision_cu_seqlens, get_vision_position_ids
 
-from tunebook.core.hardware import to_device
+from tunebook.core.hardware import ascend_host, to_device
 from tunebook.core.vlm import enable_segment_attention
 
 from .config import Config
@@ -52,6 +53,26 @@ def _lengths_to_device(_embeddings: Any, inputs: tuple[torch.Tensor, ...]) -> tu
     return patches, to_device(lengths, patches.device), *rest
 
 
+def interpolate_where_possible(model: PreTrainedModel) -> None:
+    """Positions are sampled bicubically. NPUs before the 910B cannot, and CANN before 9.1 has no gradient for it."""
+    embeddings = model.model.visual.embeddings
+    embeddings.forward = MethodType(_add_positions, embeddings)
+
+
+def _add_positions(embeddings: Any, patches: torch.Tensor, *places: torch.Tensor) -> torch.Tensor:
+    stock = type(embeddings).forward
+    if _samples_bicubically(patches.device):
+        return stock(embeddings, patches, *places)
+    table = SimpleNamespace(weight=embeddings.position_embedding.weight.cpu())
+    on_host = SimpleNamespace(position_embedding=table, interpolated_method=embeddings.interpolated_method)
+    positions = stock(on_host, table.weight.new_zeros(len(patches), 1), *(each.cpu() for each in places))
+    return patches + positions.to(patches.device)
+
+
+def _samples_bicubically(device: torch.device) -> bool:
+    return device.type != "npu" or not (ascend_host().is_first_generation or ascend_host().cann_is_before(9, 1))
+
+
 def attend_in_one_call(model: PreTrainedModel) -> None:
     """Without flash attention, transformers calls the kernel for each picture. Now it sees one, and core the rest."""
     tower = model.model.visual
@@ -77,7 +98,7 @@ class _WholeConv2d(nn.Conv2d):
         return functional.linear(input.flatten(1), self.weight.flatten(1), self.bias)[..., None, None]
 
 
-PATCHES = (send_lengths_to_device, attend_in_one_call, downsample_by_product)
+PATCHES = (send_lengths_to_device, interpolate_where_possible, attend_in_one_call, downsample_by_product)
 
 
 def example_picture(model_config: Any) -> dict[str, torch.Tensor]:

@@ -145,6 +145,8 @@ class _PackedAttention(LukeSelfAttention):
 def _attend(grid: Grid, dropout: float, *states: torch.Tensor) -> torch.Tensor:
     query, key, value = states
     mask, scale = grid.is_filled[:, None, None], value.shape[3] ** -0.5
+    if query.device.type == "npu":  # torch-npu broadcasts a mask over the queries only from 2.12.
+        mask = mask.expand(-1, -1, query.shape[2], -1)
     return functional.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
 
 

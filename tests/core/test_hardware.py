@@ -1,11 +1,8 @@
-import re
-from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tunebook.core.cli.command import doctor
 from tunebook.core.cli.launch import plan_launch
 from tunebook.core.errors import InputError
 from tunebook.core.hardware import device, dtype
@@ -94,17 +91,6 @@ def test_a_launch_takes_every_accelerator_unless_told_otherwise(devices, monkeyp
         with monkeypatch.context() as patch, pytest.raises(InputError, match=cause):
             patch.setenv(name, value)
             plan_launch(None)
-
-
-def test_the_doctor_describes_the_host_and_passes_on_cpu(capsys):
-    assert doctor(["--device", "cpu"]) == 0
-    printed = capsys.readouterr().out
-    assert re.search(rf"^transformers +{version('transformers')}$", printed, re.MULTILINE) and "backend gloo" in printed
-    assert printed.count(" ok ") == 8 and "FAILED" not in printed
-
-
-def test_the_doctor_passes_on_an_accelerator(accelerator, capsys):
-    assert doctor(["--device", accelerator]) == 0, capsys.readouterr()
 
 
 @pytest.mark.parametrize(

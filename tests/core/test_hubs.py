@@ -14,6 +14,7 @@ from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.tiny import tiny_writer
 
 GLM = Recipe("glm4v_moe")
+HARDWARE = ["--world-size", 1, "--device-memory-gib", 8]
 FILES = {"config.json": b"{}", "model.safetensors": b"1", "pytorch_model.bin": b"2", "old/model.safetensors": b"3"}
 
 
@@ -27,7 +28,7 @@ def model(tmp_path_factory):
 def training(tmp_path):
     rows = [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}]
     data = write_lines(tmp_path / "chats.jsonl", rows)
-    return ["--data-path", data, "--train-iters", 1, "--global-batch-size", 1, "--lora-rank", 2, "--no-self-check"]
+    return ["--data-path", data, "--train-iters", 1, "--global-batch-size", 1, "--lora-rank", 2]
 
 
 def as_a_new_job(tmp_path):
@@ -69,7 +70,7 @@ def test_each_failure_gets_one_line(hub, training, tmp_path):
         "not for tiny": ["tiny", "--revision", "v9"],
     }
     for cause, flags in causes.items():
-        (line,) = GLM.refuses("plan", "--load", flags).splitlines()
+        (line,) = GLM.refuses("plan", HARDWARE, "--load", flags).splitlines()
         assert cause in line
 
 
@@ -116,6 +117,6 @@ def test_plan_and_a_wrong_flag_fetch_no_weights(hub, model, training, tmp_path, 
     hub.publish("a/b", model)
     fsspec.filesystem("memory").put(f"{model}/", f"/{tmp_path.name}", recursive=True)
     flags = ["--load", "a/b"] if way == "hub" else [way, f"memory://{tmp_path.name}"]
-    assert "GiB" in GLM("plan", flags, "--seq-length", 32, "--lora-rank", 2)
+    assert "GiB" in GLM("plan", flags, HARDWARE, "--seq-length", 32, "--lora-rank", 2)
     assert "--load needs --data-path" in GLM.refuses(flags)
     assert [*tmp_path.rglob("config.json")] and not [*tmp_path.rglob("*.safetensors")]

@@ -5,7 +5,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
+from torchvision.transforms.functional import pil_to_tensor
 from transformers import DeepseekOcr2ImageProcessor, DeepseekOcr2Processor
 
 from tests.helpers import noise, read_lines, write_lines
@@ -24,7 +25,7 @@ def load(path, processor=None, **settings):
     return dataset, dataset.load(0, 0)
 
 
-@pytest.mark.parametrize(("size", "tiles"), [((768, 500), 0), ((769, 400), 2), ((900, 1350), 6), ((1000, 1000), 4)])
+@pytest.mark.parametrize(("size", "tiles"), [((768, 500), 0), ((769, 401), 2), ((900, 1350), 6), ((1000, 1000), 4)])
 def test_real_view_sizes(tmp_path, size, tiles):
     upright = Image.open(noise(tmp_path / "upright.png", *size))
     exif = Image.Exif()
@@ -42,6 +43,16 @@ def test_real_view_sizes(tmp_path, size, tiles):
     assert torch.equal(sample.input_ids, expected["input_ids"][0]) and sample.count == 2
     assert sample.media.keys() == expected.keys() - {"input_ids", "attention_mask"}
     assert all(torch.equal(value, expected[name]) for name, value in sample.media.items())
+
+
+@pytest.mark.parametrize("short", [*range(100, 108), 256])
+@pytest.mark.parametrize("is_wide", [True, False])
+def test_the_global_view_is_padded_as_deepseek_pads_it(tmp_path, short, is_wide):
+    image = Image.new("RGB", (300, short) if is_wide else (short, 300), "white")
+    image.save(tmp_path / "a.png")
+    view = load(write_lines(tmp_path / "rows.jsonl", [{"image": "a.png", "text": "a"}]))[1].media["pixel_values"][0]
+    published = ImageOps.pad(image, view.shape[1:], color=(127, 127, 127))
+    assert torch.equal(view > 0.5, pil_to_tensor(published) > 200)
 
 
 def conversation(key, user, assistant, **fields):

@@ -135,6 +135,9 @@ def test_sigterm_saves_and_a_second_job_is_refused_meanwhile(glm, job, tmp_path)
 def test_a_copy_runs_its_own_code_and_a_crash_on_one_rank_ends_the_job(glm, job, tmp_path):
     copy, new = tmp_path / "my recipe", [sys.executable, "-m", "tunebook", "new", "glm4v_moe", tmp_path / "my recipe"]
     assert [subprocess.run(new, capture_output=True, check=False).returncode for _ in range(2)] == [0, 2]
+    readme = (copy / "README.md").read_text()
+    assert {*re.findall(r"^bash ('.*?'|\S+)", readme, re.MULTILINE)} == {f"'{copy}/run.sh'"} and "../../" not in readme
+    assert readme.count("tunebook.load(") == readme.count(f"recipe='{copy}')") > 0
     source = (copy / "trainer.py").read_text()
     # Rank 0 is left waiting, as in a collective that no closed connection would end.
     trap = "import os, time; time.sleep(500) if os.environ['RANK'] == '0' else {}['only on rank one']\n"

@@ -7,6 +7,7 @@ import pytest
 from tests.helpers import changed_tensors, read_json, steps
 from tests.store import serving_s3
 from tunebook.core.sources import remote
+from tunebook.core.sources.remote import Remote, StorageError
 
 
 @pytest.fixture
@@ -106,3 +107,17 @@ def test_obs_is_addressed_by_host_and_without_checksums(luke, monkeypatch):
     assert options["config_kwargs"]["request_checksum_calculation"] == "when_required"
     monkeypatch.delenv("S3_ENDPOINT")
     assert "S3_ENDPOINT" in luke.refuses("--load", "tiny", "--data-url", "obs://bucket/data")
+
+
+def test_a_server_with_only_the_first_listing_gives_every_file_or_an_error(store, monkeypatch):
+    """As an OBS parallel file system, with pages of two keys."""
+    names = ["a b", "a+b/1", "b", "c/d/é", "z"]
+    store.files.pipe({f"{store.bucket}/{name}": b"1" for name in ["data-2/x", *(f"data/{name}" for name in names)]})
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
+    store.ignored_parameters = ("list-type", "continuation-token")
+    assert {*Remote(f"s3://{store.bucket}/data").listing()} == {*names}
+    assert len(Remote(f"s3://{store.bucket}").listing()) == 6
+    assert [*Remote(f"s3://{store.bucket}/data/b").listing()] == [""]
+    store.ignored_parameters += ("marker",)
+    with pytest.raises(StorageError, match="beyond its first 2 files"):
+        Remote(f"s3://{store.bucket}/data").listing()

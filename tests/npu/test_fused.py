@@ -186,15 +186,15 @@ def test_a_renamed_switch_for_the_experts_is_an_error(tiny, calls, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_the_doctor_passes_the_stand_ins(calls, capsys, dtype):
-    assert doctor(["--device", "cpu", "--dtype", dtype]) == 0, capsys.readouterr()
+def test_the_doctor_passes_the_stand_ins(calls, capsys, tmp_path, dtype):
+    assert doctor(["--device", "cpu", "--dtype", dtype, "--save", str(tmp_path), "--recipes"]) == 0, capsys.readouterr()
     assert len(re.findall(r"^fused .* ok ", capsys.readouterr().out, re.MULTILINE)) == 12
     assert all(calls[name] for name in [*stand_ins.STAND_INS, "empty expert"])
 
 
 @pytest.mark.parametrize("name", stand_ins.STAND_INS)
 @pytest.mark.parametrize("direction", ["forward", "backward"])
-def test_the_doctor_finds_an_operator_that_is_one_percent_off(calls, capsys, monkeypatch, name, direction):
+def test_the_doctor_finds_an_operator_that_is_one_percent_off(calls, capsys, monkeypatch, tmp_path, name, direction):
     right = stand_ins.STAND_INS[name]
 
     def wrong(*args, **kwargs):
@@ -207,5 +207,5 @@ def test_the_doctor_finds_an_operator_that_is_one_percent_off(calls, capsys, mon
         return result
 
     monkeypatch.setitem(stand_ins.STAND_INS, name, wrong)
-    assert doctor(["--device", "cpu"]) == 1
+    assert doctor(["--device", "cpu", "--save", str(tmp_path), "--recipes"]) == 1
     assert re.search(r"wrong or failing on cpu: fused .*--no-fused-ops", capsys.readouterr().err)

@@ -13,16 +13,21 @@ from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForImageTextToText
 
+from tests.helpers import ROOT
 from tests.npu import wheel
+from tunebook.core.console import log_to_console
 from tunebook.core.data.samples import Batch, MicroBatch
 from tunebook.core.errors import InputError
 from tunebook.core.hardware import ascend, device, ranks
+from tunebook.core.language_settings import LanguageConfig
 from tunebook.core.mesh import Mesh
 from tunebook.core.settings import RunConfig
 from tunebook.core.training import step
 from tunebook.core.training.profiler import start_profiler
+from tunebook.core.vlm import npu_fusion
 from tunebook.core.vlm.sharding import shard
 from tunebook.core.weights.load import build_empty
+from tunebook.recipes.glm4v_moe import tower
 from tunebook.recipes.glm4v_moe.model import units
 from tunebook.recipes.glm4v_moe.tiny import tiny_config, tiny_processor
 
@@ -32,9 +37,12 @@ CPU, NPU = torch.device("cpu"), SimpleNamespace(type="npu", index=3)
 @pytest.fixture
 def torch_npu(monkeypatch):
     module = mock.MagicMock()
+    module.npu.get_device_name.return_value, module.npu.utils.get_cann_version.return_value = "Ascend910B3", "9.1.0"
+    ascend.ascend_host.cache_clear()
     monkeypatch.setattr(ascend, "import_torch_npu", lambda: module)
     monkeypatch.setattr(torch, "npu", module.npu, raising=False)
-    return module
+    yield module
+    ascend.ascend_host.cache_clear()
 
 
 @pytest.mark.parametrize("version", wheel.VERSIONS)
@@ -54,6 +62,9 @@ def test_the_set_up_calls_only_what_the_wheel_defines(torch_npu, version, tmp_pa
     assert torch_npu.profiler.profile.call_args.kwargs["activities"] == [activities.CPU, activities.NPU]
 
     definitions = {
+        "npu.get_device_name": ("npu/__init__.py", "get_device_name"),
+        "npu.is_bf16_supported": ("npu/utils.py", "is_bf16_supported"),
+        "npu.utils.get_cann_version": ("npu/utils.py", "get_cann_version"),
         "npu.set_device": ("npu/utils.py", "set_device"),
         "npu.set_compile_mode": ("npu/npu_config.py", "set_compile_mode"),
         "npu.max_memory_allocated": ("npu/memory.py", "max_memory_allocated"),
@@ -134,7 +145,7 @@ def test_fp16_never_meets_fused_adamw_and_sees_a_saturated_overflow(torch_npu, m
 def test_a_host_with_npus_does_not_train_on_its_cpu_unasked(monkeypatch, tmp_path):
     monkeypatch.setattr(ascend, "DRIVER", tmp_path)
     monkeypatch.setattr(device, "device_count", lambda kind: kind == "cpu")
-    with pytest.raises(InputError, match=r"torch-npu 2\.12\.0.*--device cpu"):
+    with pytest.raises(InputError, match=r"torch-npu is not installed.*--device cpu"):
         device.resolve_device()
     assert device.resolve_device("cpu").type == "cpu"
 
@@ -150,3 +161,55 @@ def test_the_real_wheel_without_cann_gets_one_line(tmp_path, arguments, autoload
     done = subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True, check=False)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 2 and "set_env.sh" in line and "pip uninstall torch-npu" in line
+
+
+@pytest.mark.parametrize(
+    ("chip", "has_bf16", "cann", "warning", "fuses", "samples"),
+    [
+        ("Ascend910B3", True, "9.1.0", None, True, True),
+        ("Ascend910_9391", True, "10.0.RC1", None, True, True),
+        ("Ascend910B3", True, "8.3.RC1", "written for CANN 9.1", True, False),
+        ("Ascend910B3", True, "", "written for CANN 9.1", True, False),
+        ("Ascend910ProB", False, "9.1.0", "older than the 910B", False, False),
+        ("Ascend310P3", False, "9.1.0", "made for inference", False, False),
+    ],
+)
+def test_an_older_host_falls_back_and_says_why(
+    torch_npu, monkeypatch, capsys, chip, has_bf16, cann, warning, fuses, samples
+):
+    torch_npu.npu.get_device_name.return_value, torch_npu.npu.is_bf16_supported.return_value = chip, has_bf16
+    torch_npu.npu.utils.get_cann_version.return_value = cann
+    monkeypatch.setattr(ascend, "CANN_IMPORTS", ("scipy",))
+    log_to_console()
+    device.activate_device(NPU)
+    warnings = capsys.readouterr().out.splitlines()[1:]
+    assert [warning in line for line in warnings] == [True] * bool(warning)
+    assert (npu_fusion.is_wanted(LanguageConfig(), NPU), tower._samples_bicubically(NPU)) == (fuses, samples)
+
+
+def test_positions_from_the_host_are_the_stock_ones(monkeypatch):
+    model = AutoModelForImageTextToText.from_config(tiny_config(tiny_processor()))
+    picture, table = tower.example_picture(model.config), model.model.visual.embeddings.position_embedding.weight
+
+    def features_and_gradient():
+        features = tower.run_tower(model.model, picture)
+        return features, torch.autograd.grad(features.square().sum(), table)
+
+    expected = features_and_gradient()
+    tower.interpolate_where_possible(model)
+    monkeypatch.setattr(tower, "_samples_bicubically", lambda _: False)
+    torch.testing.assert_close(features_and_gradient(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(os.path.exists("/usr/local/Ascend"), reason="it would find the real CANN")  # noqa: PTH110
+@pytest.mark.parametrize("start", [[sys.executable, "-m", "tunebook"], ["bash", ROOT / "recipes/luke_squad/run.sh"]])
+def test_both_commands_get_cann_and_its_tuning(tmp_path, start):
+    """The stand-ins print the environment in which torch is imported."""
+    (tmp_path / "set_env.sh").write_text('export LIBS="/cann:$NEVER_SET" GOT="$#" ASCEND_HOME_PATH=/cann; false')
+    (tmp_path / "torch_npu.py").touch()
+    (tmp_path / "torch.py").write_text("import os; os.execvp('env', ['env'])")
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    host = {"CANN_DIR": str(tmp_path), "TASK_QUEUE_ENABLE": "0", "PYTHONPATH": path, "PYTHON": sys.executable}
+    printed = subprocess.check_output([*start, "doctor"], env=os.environ | host, text=True)
+    expected = {"LIBS=/cann:", "GOT=0", "TASK_QUEUE_ENABLE=0", "PYTORCH_NPU_ALLOC_CONF=expandable_segments:True"}
+    assert expected <= set(printed.splitlines())
