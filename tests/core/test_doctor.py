@@ -41,7 +41,7 @@ def start(command, folder, **variables):
 
 @pytest.fixture
 def two_nodes():
-    probe = "unshare --map-root-user --net sh -c 'nsenter --version && ip link add a type veth peer name b'"
+    probe = "unshare --map-root-user --net sh -c 'nsenter --version && ip link add near type veth peer name far'"
     if subprocess.run(probe, shell=True, capture_output=True, check=False).returncode:
         pytest.skip("this host cannot make network namespaces")
     return ["unshare", "--map-root-user", "--net", "bash", "-c", TWO_NODES, "nodes"]

@@ -1,5 +1,6 @@
 """The behaviour that core gives every recipe, seen through this one."""
 
+import re
 import resource
 import shutil
 import signal

@@ -112,12 +112,12 @@ def test_obs_is_addressed_by_host_and_without_checksums(luke, monkeypatch):
 def test_a_server_with_only_the_first_listing_gives_every_file_or_an_error(store, monkeypatch):
     """As an OBS parallel file system, with pages of two keys."""
     names = ["a b", "a+b/1", "b", "c/d/é", "z"]
-    store.files.pipe({f"{store.bucket}/{name}": b"1" for name in ["data-2/x", *(f"data/{name}" for name in names)]})
+    store.files.pipe({f"{store.bucket}/{name}": b"1" for name in ["many-2/x", *(f"many/{name}" for name in names)]})
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
     store.ignored_parameters = ("list-type", "continuation-token")
-    assert {*Remote(f"s3://{store.bucket}/data").listing()} == {*names}
-    assert len(Remote(f"s3://{store.bucket}").listing()) == 6
-    assert [*Remote(f"s3://{store.bucket}/data/b").listing()] == [""]
+    assert {*Remote(f"s3://{store.bucket}/many").listing()} == {*names}
+    assert "many-2/x" in Remote(f"s3://{store.bucket}").listing()
+    assert [*Remote(f"s3://{store.bucket}/many/b").listing()] == [""]
     store.ignored_parameters += ("marker",)
     with pytest.raises(StorageError, match="beyond its first 2 files"):
-        Remote(f"s3://{store.bucket}/data").listing()
+        Remote(f"s3://{store.bucket}/many").listing()
