@@ -172,7 +172,7 @@ class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
     fused_ops: bool = True
     """On an NPU, use its fused operators for experts, RMSNorm, rotary and packed attention."""
     cache_vision: Annotated[bool, UsedBy("train", "pairs")] = False
-    """Run a frozen vision tower once per picture, before step 1, and keep its output on disk."""
+    """Run a frozen vision encoder once per image, before step 1, and keep its output on disk."""
     cache_gib: Annotated[float, UsedBy("train", "pairs")] = 100.0
     """The size limit for --cache-vision."""
 

@@ -125,7 +125,7 @@ class DataSettings(Settings):
     data_weights: Annotated[tuple[float, ...], PLANNING] = ()
     """How often an epoch has each --data-path: 2 repeats it, and 0.5 takes a half that changes each epoch."""
     val_ratio: Annotated[float, UsedBy("train", "check", "plan", "pairs")] = 0.0
-    """The share of the training data to evaluate on. Rows that share a picture or a passage stay together."""
+    """The share of the training data to evaluate on. Rows that share an image or a passage stay together."""
     max_samples: Annotated[int | None, READING] = None
     """For a quick trial: at most so many rows for training, and as many for evaluation."""
     columns: Annotated[tuple[str, ...], READING] = ()

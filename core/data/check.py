@@ -77,7 +77,7 @@ def check_records(datasets: Sequence[Any], warnings_of: Callable[[Any, Any], Ite
         if leaks := {index: None for key, indices in shares[1].items() if key in shares[0] for index in indices}:
             places = first_few([*map(datasets[1].records.where, sorted(leaks)[:6])], 3)
             log.warning(
-                "%d evaluation row(s) share a picture or a passage with the training data: %s",
+                "%d evaluation row(s) share an image or a passage with the training data: %s",
                 len(leaks),
                 places.partition(" and ")[0],
             )
@@ -88,14 +88,14 @@ def _look_at_shares(records: Selection[Any]) -> dict[int, list[int]]:
     """Warns of pictures with nothing on them. Returns the records that hold each picture or passage."""
     holders: dict[int, list[int]] = {}
     dull: dict[str, list[str]] = {}
-    for index in track(range(len(records)), "looking at pictures and passages", len(records)):
+    for index in track(range(len(records)), "looking at images and passages", len(records)):
         for shared in records.shares[0].file.reader.shares(records[index]):
             is_new = (key := share_key(shared)) not in holders
             holders.setdefault(key, []).append(index)
             if is_new and not isinstance(shared, str) and (fault := _dullness(shared)):
                 dull.setdefault(fault, []).append(records.where(index) if isinstance(shared, bytes) else str(shared))
     for fault, names in dull.items():
-        log.warning("%d picture(s) are %s: %s", len(names), fault, first_few(names))
+        log.warning("%d image(s) are %s: %s", len(names), fault, first_few(names))
     return holders
 
 

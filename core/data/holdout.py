@@ -36,7 +36,7 @@ def choose_validation(records: Selection[Any], ratio: float, seed: int = SEED, *
         taken = taken or sorted(candidates, key=len)[: len(candidates) > 1]
         chosen += [index for members in taken for index in members]
     if len(groups) < len(records):
-        log.info("the %d rows form %d groups that share no picture, document or passage", len(records), len(groups))
+        log.info("the %d rows form %d groups that share no image, document or passage", len(records), len(groups))
     return sorted(chosen)
 
 

@@ -32,7 +32,7 @@ OTHER_KINDS = {
     rb"....ftyp": "a video",
     rb".{128}DICM": "a DICOM file",
     rb".*<svg": "an SVG drawing",
-    rb"\xff\x0a|....JXL ": "a JPEG XL picture",
+    rb"\xff\x0a|....JXL ": "a JPEG XL image",
     rb"\x93NUMPY": "a NumPy array",
     rb"AT&TFORM": "a DjVu document",
     rb"II\*\0|MM\0\*": "a TIFF with unusual samples, or a camera's raw file",
@@ -291,5 +291,5 @@ def _to_eight_bits(image: Image.Image, white_level: int | None) -> Image.Image:
     if white_level:
         values, white = values.clip(0, white_level), white_level
     if not 0 <= values.min() <= values.max() <= white:
-        raise BadRow(f"its picture has values outside 0 to {white}. Scale them to that range, or to 8 bits")
+        raise BadRow(f"its image has values outside 0 to {white}. Scale them to that range, or to 8 bits")
     return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))

@@ -103,7 +103,7 @@ def as_first_listed(root: Path, rows: Sequence[Row]) -> tuple[list[Row], str]:
         resized = [name for name in now if now[name][0] != pictures[name][0]]
         if all(any(f"{name} " in problem for problem in memory.failed) for name in resized):
             if resized:
-                log.info("these broken pictures have been replaced: %s", first_few(resized))
+                log.info("these broken images have been replaced: %s", first_few(resized))
             present = dict(zip(names, rows, strict=True))
             return [present.get(name, pictures[name][2] | {"image": str(root / name)}) for name in pictures], earlier
     memory.folders[fingerprint] = root.name, now

@@ -139,9 +139,7 @@ def _rows(path: Path, reader: Reader[Any], config: DataSettings) -> Rows:
     if rows is None:
         rows = open_rows(path, [*reader.columns, *Naming.of(config).renamed], encoding=config.encoding)
     if path.stem == "metadata" and (pictures := sum(map(is_image, files_under(path.parent)))) > len(rows):
-        log.warning(
-            "%s has %d rows for %d pictures; those that it does not list are left out", path, len(rows), pictures
-        )
+        log.warning("%s has %d rows for %d images; those that it does not list are left out", path, len(rows), pictures)
     return rows
 
 
@@ -219,7 +217,7 @@ def _split_off(records: Selection[T], config: DataSettings) -> tuple[Selection[T
 
     chosen = memory.validation_rows(records.fingerprint, config.val_ratio, choose, records.where)
     if not chosen:
-        log.warning("--val-ratio splits off nothing: the rows are too few, or all share a picture or a passage")
+        log.warning("--val-ratio splits off nothing: the rows are too few, or all share an image or a passage")
         return records, None
     log.info("--val-ratio %g splits off %d of %d rows", config.val_ratio, len(chosen), len(records))
     held_out = records.only(chosen)

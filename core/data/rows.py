@@ -269,10 +269,10 @@ def image_rows(
     images = [file for file in files if is_wanted(file) or file in named]
     taken = set(images)
     if others := [str(file) for file in files if not (file in taken or file.suffix.lower() in companions)]:
-        log.warning("%d file(s) are not pictures and are left out: %s", len(others), first_few(others))
+        log.warning("%d file(s) are not images and are left out: %s", len(others), first_few(others))
     if not images:
-        raise InputError(f"there are no pictures in {root}")
+        raise InputError(f"there are no images in {root}")
     rows, fingerprint = as_first_listed(root, [{"image": str(image), **describe(image)} for image in images])
-    found = Rows.from_values(root, enumerate(rows, start=1), fingerprint, "picture")
-    found.form, found.folder = "pictures", Path()
+    found = Rows.from_values(root, enumerate(rows, start=1), fingerprint, "image")
+    found.form, found.folder = "images", Path()
     return found

@@ -42,7 +42,7 @@ def diff(first: Path, second: Path | None, save: Path) -> None:
         raise InputError(f"{folders[0]} and {folders[1]} have no score in common")
     main_score, settings = next(iter(scores)), _different_settings(*folders)
     changes = _changes(a.measures[main_score], b.measures[main_score])
-    basis = f"{len(groups)} samples of {len(set(groups))} documents, pictures or passages"
+    basis = f"{len(groups)} samples of {len(set(groups))} documents, images or passages"
     table = [("score", "A", "B", "B - A", "95% interval", "B is"), *(_cells(name, own) for name, own in scores.items())]
 
     page = render(

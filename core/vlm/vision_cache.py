@@ -75,7 +75,7 @@ def cache_vision(
     text_side = {tensor for module in modules for tensor in (*module.parameters(), *module.buffers())}
     if moving := [name for name, weight in trainable_parameters(model).items() if weight not in text_side]:
         raise InputError(
-            f"--cache-vision needs the tower and its projector frozen, but these train: {first_few(moving, 2)}"
+            f"--cache-vision needs a frozen vision encoder and projector, but these train: {first_few(moving, 2)}"
         )
     device = compute_device(model)
 

@@ -18,7 +18,7 @@ def read_alto(root: Element) -> Layout:
     if not pages:
         raise ValueError("it has no Page")
     if len(pages) > 1:
-        raise BadRow(f"is ALTO for {len(pages)} pages. Export a file and a picture for each page")
+        raise BadRow(f"is ALTO for {len(pages)} pages. Export a file and an image for each page")
     page = pages[0]
     size = size_of(page.get("WIDTH"), page.get("HEIGHT"))
     # Other units become pixels by the page's size.

@@ -31,7 +31,7 @@ class Config(PreferenceSettings, LanguageConfig):
     }
 
     freeze_tokenizer: Annotated[bool, FREEZING] = False
-    """Freeze the SAM encoder."""
+    """Freeze the SAM image encoder, which DeepSeek calls its vision tokenizer."""
     freeze_vis_encoder: Annotated[bool, FREEZING] = False
     """Freeze the Qwen2 encoder with its queries, the projector and the view separator."""
     freeze_decoder: Annotated[bool, FREEZING] = False
@@ -57,7 +57,7 @@ class Config(PreferenceSettings, LanguageConfig):
     dpi: Annotated[float, READING] = 144.0
     """The resolution at which the pages of a PDF are drawn."""
     augment: Annotated[bool, UsedBy("train")] = False
-    """Give training pictures the faults of a scan at random: slight rotation, blur, noise and compression."""
+    """Give training images the faults of a scan at random: slight rotation, blur, noise and compression."""
     max_new_tokens: Annotated[int, READING] = 2048
     """The most tokens to generate for a page."""
     no_repeat_ngram_size: Annotated[int, GENERATING] = 0
@@ -72,7 +72,7 @@ class Config(PreferenceSettings, LanguageConfig):
     """Score any run of white space, line breaks included, as one space."""
 
     images: Annotated[tuple[Path, ...], UsedBy("predict", "check")] = ()
-    """PDFs, pictures or folders of them, instead of --data-path. Each gets a Markdown file."""
+    """PDFs, images or folders of them, instead of --data-path. Each gets a Markdown file."""
     export_format: Annotated[Literal["same", "transformers"], UsedBy("train", "export")] = "same"
     """The layout of an exported model: the one that was loaded, or transformers' own."""
 
@@ -81,8 +81,8 @@ class Config(PreferenceSettings, LanguageConfig):
         self.require_at_least(0, "no_repeat_ngram_size", "router_aux_loss")
         self.require_at_least(1, "dpi")
         if self.augment and self.cache_vision:
-            raise InputError("--augment changes the pictures in each epoch, so it cannot go with --cache-vision")
+            raise InputError("--augment changes the images in each epoch, so it cannot go with --cache-vision")
         if self.augment and self.objective == "dpo":
             raise InputError(
-                "--augment changes the pictures that dpo's reference has scored. --objective simpo needs none"
+                "--augment changes the images that dpo's reference has scored. --objective simpo needs none"
             )

@@ -24,7 +24,7 @@ class Cut:
         left, top = max(0, round(min(xs))), max(0, round(min(ys)))
         right, bottom = min(size[0], round(max(xs))), min(size[1], round(max(ys)))
         if right <= left or bottom <= top:
-            raise BadRow(f"its line covers no pixel of its picture of {size[0]} x {size[1]}")
+            raise BadRow(f"its line covers no pixel of its image of {size[0]} x {size[1]}")
         return left, top, right, bottom
 
     def size(self, size: tuple[int, int]) -> tuple[int, int]:
@@ -45,7 +45,7 @@ class Cut:
         across, down = size[0] / width, size[1] / height
         if not math.isclose(across, down, rel_tol=SHAPE_TOLERANCE):
             raise BadRow(
-                f"its lines are placed on a page of {width:g} x {height:g}, but its picture is {size[0]} x {size[1]}. "
-                "Give the picture that they were drawn on"
+                f"its lines are placed on a page of {width:g} x {height:g}, but its image is {size[0]} x {size[1]}. "
+                "Give the image that they were drawn on"
             )
         return [(x * across, y * down) for x, y in self.outline]

@@ -111,7 +111,7 @@ class Pages:
     def _views(self, images: list[Image.Image]) -> dict[str, torch.Tensor]:
         side = self._preprocessor.size["height"]
         if thin := [image.size for image in images if max(image.size) >= 2 * side * min(image.size)]:
-            raise BadRow(f"its picture is {thin[0][0]} x {thin[0][1]}, which leaves under a pixel in a view of {side}")
+            raise BadRow(f"its image is {thin[0][0]} x {thin[0][1]}, which leaves under a pixel in a view of {side}")
         views = dict(self._preprocessor(images=images, return_tensors="pt")) if images else {}
         for view, image in zip(views.get("pixel_values", ()), images, strict=True):
             centre_as_published(view, image.size)

@@ -80,7 +80,7 @@ class Folder:
         if self._needs_text:
             if not any(self._used.values()):
                 raise Unlabelled(
-                    f"no picture in {root} has a text file ({', '.join(TEXT_SUFFIXES)}, .html, PAGE or ALTO)"
+                    f"no image in {root} has a text file ({', '.join(TEXT_SUFFIXES)}, .html, PAGE or ALTO)"
                 )
             self._report()
         described = [listed[index] for index in range(len(listed))]
@@ -90,7 +90,7 @@ class Folder:
             for number, (own, split) in enumerate(zip(described, splits, strict=True), start=1)
             for row in self._expand(own)
         )
-        rows = Rows.from_values(root, values, listed.fingerprint, "picture")
+        rows = Rows.from_values(root, values, listed.fingerprint, "image")
         rows.form, rows.folder, rows.encoding = self._form(), Path(), self._encoding
         return rows
 
@@ -164,7 +164,7 @@ class Folder:
             layout = self._layout(self._used[picture][0])
             assert isinstance(layout, Layout)
             declared = Path(layout.picture.replace("\\", "/"))
-            notes = ("are paired by name with an XML file that names another picture",)
+            notes = ("are paired by name with an XML file that names another image",)
             for row in layout_rows(layout, name, as_lines=self._as_lines, needs_text=self._needs_text):
                 if is_image(declared) and base_name(declared) != base_name(picture):
                     row[FINDINGS] = replace(row[FINDINGS], notes=row[FINDINGS].notes + notes)
@@ -173,7 +173,7 @@ class Folder:
     def _why_unused(self, file: Path) -> str:
         if isinstance(layout := self._layout(file), BadRow):
             return str(layout)
-        picture = layout.picture or "its picture"
+        picture = layout.picture or "its image"
         return f"{file} is {layout.form}, but {picture} is not beside it, in the folder above or in ../images"
 
     def _report(self) -> None:
@@ -181,7 +181,7 @@ class Folder:
         unused = [str(file) for file in self._files if file.suffix.lower() in COMPANIONS and file not in used]
         if unused:
             log.warning(
-                "%d text file(s) are left out, since they have no picture or it has another text: %s",
+                "%d text file(s) are left out, since they have no image or it has another text: %s",
                 len(unused),
                 first_few(unused),
             )
@@ -195,7 +195,7 @@ class Folder:
             getattr(self._layout(file), "form", "XML") if file.suffix.lower() == ".xml" else "text" for file in files
         )
         counts = " and ".join(f"{count} {kind}" for kind, count in kinds.items())
-        return f"pictures with {counts} file(s)" if kinds else "pictures"
+        return f"images with {counts} file(s)" if kinds else "images"
 
 
 def _page_rows(file: Path) -> list[Row]:

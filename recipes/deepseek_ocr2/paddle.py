@@ -36,7 +36,7 @@ def is_list(cells: list[str]) -> bool:
 def refuse_other_lists(path: Path, cells: list[str]) -> None:
     if cells and is_image(Path(re.split(r"[ ,;|]", cells[0])[0])):
         raise InputError(
-            f"{path} lists pictures and texts without a tab between them. Put one there, as PaddleOCR does, "
+            f"{path} lists images and texts without a tab between them. Put one there, as PaddleOCR does, "
             "or make it a CSV file with the header image,text"
         )
 
@@ -66,10 +66,10 @@ def _rows(line: str, as_lines: bool, needs_text: bool) -> list[Row] | list[BadRo
     name = name.strip()
     try:
         if any(cell.strip() for cell in cells[1:]):
-            raise BadRow(f"it has {len(cells) + 1} values, where a list has a picture, a tab and a text")
+            raise BadRow(f"it has {len(cells) + 1} values, where a list has an image, a tab and a text")
         if not cells:
             if needs_text:
-                raise BadRow("it has no tab between the picture and its text")
+                raise BadRow("it has no tab between the image and its text")
             return [{"image": name}]
         if re.match(r'\s*\[\s*(\{\s*["\']|\]\s*$)', cells[0]):
             boxes = json.loads(cells[0])

@@ -78,7 +78,7 @@ def parse_page(fields: Fields, *, default_prompt: str, needs_text: bool, is_pair
 
     if not images:
         _require_text_alone(fields, prompt, names)
-        fields.notes.append("have no picture, and are text alone")
+        fields.notes.append("have no image, and are text alone")
     if needs_text and text is None:
         raise BadRow(f"it has no text; its fields are {', '.join(names)}. --columns THEIRS=text names the one")
     if is_pair and rejected is None:

@@ -31,7 +31,7 @@ def page_reader(config: Config, *, needs_text: bool = True, training: bool = Fal
 def open_unlabelled(config: Config) -> Selection[Page]:
     """The input of `predict`."""
     if bool(config.images) == bool(config.data_path):
-        raise InputError("give the pictures to read with either --images or --data-path")
+        raise InputError("give the images to read with either --images or --data-path")
     if absent := [str(path) for path in config.images if not path.exists()]:
         raise InputError(f"{first_few(absent)}: no such file or folder")
     given = {absolute(path): path for path in config.images}
@@ -42,7 +42,7 @@ def open_unlabelled(config: Config) -> Selection[Page]:
 
 def _open(path: Path, *, config: Config, listings: Listings, needs_text: bool) -> Rows | None:
     if path.is_dir() and (path / "data.mdb").is_file():
-        raise InputError(f"{path} is an LMDB database, which is not read here. Export its pictures and a list of texts")
+        raise InputError(f"{path} is an LMDB database, which is not read here. Export its images and a list of texts")
     if not arrow_files(path) if path.is_dir() else is_image(path) or path.suffix.lower() == ".xml":
         return Folder([path], config, listings, needs_text=needs_text).rows()
     if paddle.is_list(cells := paddle.first_cells(path, config.encoding)):

@@ -62,7 +62,7 @@ class Config(PreferenceSettings, LanguageConfig):
     question: Annotated[str | None, UsedBy("predict", "check")] = None
     """One question, instead of --data-path. In `chat`, the first."""
     images: Annotated[tuple[Path, ...], UsedBy("predict", "check")] = ()
-    """The pictures that --question is about. A PDF stands for all its pages, and a.pdf#page=2 for one."""
+    """The images that --question is about. A PDF stands for all its pages, and a.pdf#page=2 for one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

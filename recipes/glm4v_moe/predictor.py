@@ -35,7 +35,7 @@ class Predictor:
         rows = [_as_row(each) for each in ([asked] if is_one else asked)]
         if images is not None:
             if rows[0].keys() & {"image", "images"}:
-                raise InputError("this row has pictures of its own, so it takes no `images`")
+                raise InputError("this row has images of its own, so it takes no `images`")
             rows[0] = rows[0] | {"images": all_pages(images if isinstance(images, list | tuple) else [images])}
         config = self._config.with_sampling(**sampling)
         answered = evaluate(self._loaded, self._open(rows), config, scored=False).predictions if rows else []
@@ -75,5 +75,5 @@ def _as_row(asked: Any) -> Row:
     if isinstance(asked, list | tuple):
         return {"messages": [*asked]}
     if not isinstance(asked, str):
-        raise InputError(f"expected a question or a conversation, not {asked!r:.60}. Pictures go into `images`")
+        raise InputError(f"expected a question or a conversation, not {asked!r:.60}. Images go into `images`")
     return {"query": asked}

@@ -11,7 +11,7 @@ from .predictor import Predictor
 from .reader import all_pages
 from .turns import split_reasoning
 
-HELP = "Type a question. /image PATH adds a picture or a PDF to the next one, /clear starts anew, and /exit ends."
+HELP = "Type a question. /image PATH adds an image or a PDF to the next one, /clear starts anew, and /exit ends."
 
 
 def run_chat(config: Config) -> None:

@@ -37,7 +37,7 @@ def run_compare(config: Config) -> None:
     if config.stop_at_step:
         log.warning("`compare` does not use --stop-at-step")
     if config.validate and config.lrs:
-        raise InputError("--lrs are chosen on the pictures of --validate, so the comparison cannot be scored on those")
+        raise InputError("--lrs are chosen on the images of --validate, so the comparison cannot be scored on those")
     model_type = describe(resolve_source(config, write_tiny, weights=False).folder).model_type
     entries = [*dict.fromkeys(config.method or (METHODS if model_type in ARCHITECTURES else FOR_ANY_BACKBONE))]
     sizes = {entry: config.size if any(choose_methods([entry]).values()) else () for entry in entries}
@@ -121,7 +121,7 @@ def _train(protocol: Path, run: Path, flags: list[str]) -> None:
         error.status = status
         raise error
     if not (run / "eval.json").exists():
-        raise InputError("compare needs held-out pictures: give --eval-data-path, or a --val-ratio above 0")
+        raise InputError("compare needs held-out images: give --eval-data-path, or a --val-ratio above 0")
 
 
 def _wait_passing_signals(child: subprocess.Popen[bytes]) -> int:

@@ -65,7 +65,7 @@ class Config(RunConfig):
     attn_impl: Annotated[Literal["eager", "sdpa"], RUNNING] = "sdpa"
     """The attention kernel."""
     augment: Annotated[bool, AUGMENTING] = True
-    """Crop and mirror training pictures at random."""
+    """Crop and mirror training images at random."""
     eval_each_epoch: Annotated[bool, TRAINING] = True
     """Evaluate after every epoch, not only the last."""
     eval_first: bool = False
@@ -74,14 +74,14 @@ class Config(RunConfig):
     val_ratio: float = 0.2
     """The share of each class to hold out, when the data brings no evaluation split; 0 holds out nothing."""
     samples_per_class: Annotated[int | None, TRAINING] = None
-    """Train on at most this many pictures of each class, chosen by the seed."""
+    """Train on at most this many images of each class, chosen by the seed."""
     white_level: Annotated[int | None, READING] = None
-    """The value of white in grey pictures of 16 bits, such as 4095 for a camera with 12 (default: 65535)."""
+    """The value of white in grey images of 16 bits, such as 4095 for a camera with 12 (default: 65535)."""
     cache_gib: Annotated[float, TRAINING] = 20.0
     """The size limit for cached features of a frozen backbone; 0 turns the cache off."""
 
     images: Annotated[tuple[Path, ...], UsedBy("predict", "check")] = ()
-    """Pictures or folders of them, instead of --data-path."""
+    """Images or folders of them, instead of --data-path."""
     top_k: Annotated[int, RUNNING] = 5
     """How many classes each prediction lists."""
     merge: Annotated[bool, UsedBy("export")] = False
@@ -93,15 +93,15 @@ class Config(RunConfig):
     image_size: Annotated[int | None, READING] = None
     """The side of the square that the model sees, in pixels (default: the backbone's own)."""
     whole_image: Annotated[bool, READING] = False
-    """Squeeze the whole picture into the square, and crop nothing."""
+    """Squeeze the whole image into the square, and crop nothing."""
     mirror: Annotated[bool, AUGMENTING] = True
-    """Mirror half of the training pictures. Turn it off if left and right matter."""
+    """Mirror half of the training images. Turn it off if left and right matter."""
     crop_scale: Annotated[tuple[float, ...], AUGMENTING] = ()
-    """The least share of a training picture's area that a random crop keeps, and optionally the most. 1 turns the
+    """The least share of a training image's area that a random crop keeps, and optionally the most. 1 turns the
     crops off (default: 0.5; with --whole-image, 1)."""
 
     multi_label: Annotated[bool, READING] = False
-    """A picture has any number of classes, and the model says yes or no to each."""
+    """An image has any number of classes, and the model says yes or no to each."""
     threshold: Annotated[float, RUNNING] = 0.5
     """With --multi-label, the least probability at which a class is predicted."""
     thresholds: Annotated[Path | None, UsedBy("eval", "predict")] = None
@@ -110,7 +110,7 @@ class Config(RunConfig):
     """balanced: in the loss, a rare class counts as much as a common one."""
 
     validate: Annotated[bool, TRAINING] = False
-    """To choose settings: hold out a fifth of the training pictures, and score on those instead."""
+    """To choose settings: hold out a fifth of the training images, and score on those instead."""
     subset_seed: Annotated[int | None, TRAINING] = None
     """The seed that chooses --samples-per-class (default: --seed)."""
     lrs: Annotated[tuple[float, ...], COMPARING] = ()

@@ -67,7 +67,7 @@ class Preprocessor:
 
     def __call__(self, image: Image.Image, *, augment: bool = False) -> torch.Tensor:
         if max(image.size) > LONGEST_ASPECT_RATIO * min(image.size):
-            raise BadRow(f"its picture is {image.width} x {image.height}; the limit is {LONGEST_ASPECT_RATIO} to 1")
+            raise BadRow(f"its image is {image.width} x {image.height}; the limit is {LONGEST_ASPECT_RATIO} to 1")
         if augment and self._crop:
             return normalise(self.processor, self._mirror(self._crop(image)))
         return process(self.processor, self._mirror(image) if augment else image)

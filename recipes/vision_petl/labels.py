@@ -15,7 +15,7 @@ LABEL_COLUMNS = ("label", "class", "category", "target", "labels", "class_name",
 # What spreadsheets, pandas and databases write for a value that they lack. "none" is a common class.
 NO_VALUE = re.compile(r"#(N/A|NV|(REF|VALUE|DIV/0|NUM|NULL)!|NAME\?)|N/A|n/a|<NA>|NaN|nan|NULL|null|\\N")
 WRITTEN_LIST = re.compile(r"""\[\s*(['"].*['"]|\d+(,?\s*\d+)*)\s*\]""")
-ONE_LABEL = "For several labels to a picture, add --multi-label"
+ONE_LABEL = "For several labels to an image, add --multi-label"
 MARKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 JOINING = re.compile(r"\s*[;|,]\s*")
 MAYBE_JOINING = re.compile(r"\s*[;|,+&/ ]\s*")
@@ -79,7 +79,7 @@ def merge_spellings(labels: Counter[str]) -> dict[str, str]:
     classes = {label: name if len(own) > 1 else label for name, own in spellings.items() for label in own}
     if changed := [label for label, name in classes.items() if label != name]:
         log.warning(
-            "%d picture(s) have a label that differs only in accents, spaces or decimals, and was normalised: %s",
+            "%d image(s) have a label that differs only in accents, spaces or decimals, and was normalised: %s",
             sum(labels[label] for label in changed),
             first_few([f"{label!a} to {classes[label]}" for label in changed]),
         )

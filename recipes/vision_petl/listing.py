@@ -72,7 +72,7 @@ def picture_reader(config: Config, *, labelled: bool = True) -> Reader[Picture]:
             return _class_folders(path) if labelled else image_rows([path])
         if is_image(path):
             if labelled:
-                raise Unlabelled(f"{path} is a picture without a label. Give class folders, or a table of labels")
+                raise Unlabelled(f"{path} is an image without a label. Give class folders, or a table of labels")
             return image_rows([path])
         return _list_file(path, columns, config.encoding) if path.suffix.lower() == ".txt" else None
 
@@ -109,14 +109,14 @@ def _class_folders(root: Path) -> Rows:
     if is_filler or not any(map(has_pictures, classes)):
         if not has_pictures(root):
             kinds = first_few(sorted({file.suffix.lower() for file in files_under(root)} - {""}))
-            advice = f", only {kinds} files. Convert pictures to PNG or JPEG, or name the list of them" if kinds else ""
-            raise InputError(f"{root} holds no pictures in a form that is read here{advice}")
+            advice = f", only {kinds} files. Convert images to PNG or JPEG, or name the list of them" if kinds else ""
+            raise InputError(f"{root} holds no images in a form that is read here{advice}")
         raise Unlabelled(f"{root} has no labels: it holds neither class folders nor a table")
     if is_flat(root):
         loose = [entry.name for entry in entries if is_image(entry)]
-        raise InputError(f"{root} has pictures outside its class folders: {first_few(loose)}")
+        raise InputError(f"{root} has images outside its class folders: {first_few(loose)}")
     if empty := [folder.name for folder in classes if not has_pictures(folder)]:
-        log.warning("these folders of %s hold no pictures, so they are no classes: %s", root, first_few(empty))
+        log.warning("these folders of %s hold no images, so they are no classes: %s", root, first_few(empty))
     rows = image_rows(classes, root, describer(root, classes))
     rows.form = "class folders"
     return rows

@@ -56,7 +56,7 @@ def as_trained(config: Config, source: Source) -> Config:
         source.tuning.get("multi_label") if source.tuning else describe(source.folder).problem_type == MULTI_LABEL
     )
     if not is_multi and (config.multi_label or config.thresholds):
-        raise InputError(f"{source.name} gives each picture one class: it was trained without --multi-label")
+        raise InputError(f"{source.name} gives each image one class: it was trained without --multi-label")
     return replace(config, multi_label=bool(is_multi))
 
 
@@ -96,5 +96,5 @@ def require_it_runs(loaded: Loaded, blank: torch.Tensor, config: Config) -> None
                 loaded.model(blank[None].to(device))
         except (AssertionError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(
-                f"this model cannot run on pictures of {blank.shape[2]} x {blank.shape[1]}: {error}"
+                f"this model cannot run on images of {blank.shape[2]} x {blank.shape[1]}: {error}"
             ) from None

@@ -52,4 +52,4 @@ def _save(sheet: Image.Image, path: Path) -> None:
     info = PngInfo()
     info.add_text(*MARK)
     sheet.save(path, pnginfo=info)
-    log.info("%s shows pictures as the model gets them", path)
+    log.info("%s shows images as the model gets them", path)

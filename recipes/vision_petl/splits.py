@@ -54,7 +54,7 @@ def choose_pictures(config: Config) -> tuple[Labelled, Labelled | None, list[str
         problem = f"{records.path} has only the class {classes[0]}; a classifier needs two or more"
         _refuse(records, [f"{problem}. Give the folder that holds the class folders, or a table of labels"], config)
     if training.labels and not classes:
-        raise InputError(f"no picture of {records.path} has a label")
+        raise InputError(f"no image of {records.path} has a label")
     warn_of_doubtful(classes)
     warn_of_white_level(records, config.white_level)
 
@@ -70,7 +70,7 @@ def choose_pictures(config: Config) -> tuple[Labelled, Labelled | None, list[str
 
 def _split_for_validation(training: Labelled) -> tuple[Labelled, Labelled]:
     if not (chosen := choose_validation(training.records, VALIDATION_RATIO)):
-        raise InputError("no class has two training pictures, so none can be held out for validation")
+        raise InputError("no class has two training images, so none can be held out for validation")
     return training.only(sorted({*range(len(training.labels))} - {*chosen})), training.only(chosen)
 
 
@@ -108,7 +108,7 @@ def _with_all_labels(records: Selection[Picture]) -> Labelled:
         labels[first_rows.setdefault(key, index)] |= dict.fromkeys(picture.labels or ())
     if len(labels) < len(records):
         log.info(
-            "%s: its %d rows are %d pictures, each with the labels of all its rows",
+            "%s: its %d rows are %d images, each with the labels of all its rows",
             records.path,
             len(records),
             len(labels),
@@ -159,7 +159,7 @@ def _require_known(held_out: Labelled, classes: list[str], config: Config) -> No
     _log_classes("evaluating on", records, labels)
     if absent := in_order(known - {*labels}):
         log.warning(
-            "%d class(es) have no picture to evaluate on, so no score covers them: %s",
+            "%d class(es) have no image to evaluate on, so no score covers them: %s",
             len(absent),
             first_few(absent, CLASSES_NAMED),
         )
@@ -170,7 +170,7 @@ def _require_known(held_out: Labelled, classes: list[str], config: Config) -> No
 def _log_classes(purpose: str, records: Selection[Picture], labels: Iterable[str]) -> None:
     counts = Counter(labels)
     named = first_few([f"{name} ({counts[name]})" for name in in_order(counts)], CLASSES_NAMED)
-    log.info("%s %d pictures of %d classes: %s", purpose, len(records), len(counts), named)
+    log.info("%s %d images of %d classes: %s", purpose, len(records), len(counts), named)
 
 
 def _few_of_each_class(

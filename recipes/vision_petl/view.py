@@ -50,6 +50,6 @@ def require_one_shape(processor: Any, image_size: int | None) -> None:
     wide, tall = (process(processor, Image.new("RGB", size)).shape for size in ((96, 64), (64, 96)))
     if len(wide) != 3 or wide != tall or (image_size and wide[1:] != (image_size, image_size)):
         raise InputError(
-            f"{type(processor).__name__} gives pictures the shapes {list(wide)} and {list(tall)}, and batches need "
+            f"{type(processor).__name__} gives images the shapes {list(wide)} and {list(tall)}, and batches need "
             "one. Add --whole-image, or name another processor with --processor-path"
         )

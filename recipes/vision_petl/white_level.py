@@ -20,7 +20,7 @@ def warn_of_white_level(records: Selection[Picture], white_level: int | None) ->
     spread = range(0, len(records), len(records) // PICTURES_SAMPLED + 1)
     if not (peaks := [peak for index in spread if (peak := _peak(records[index].media))]):
         return
-    found = f"in a sample of {len(peaks)} pictures of 16 bits, the highest value is {max(peaks):.0f}"
+    found = f"in a sample of {len(peaks)} images of 16 bits, the highest value is {max(peaks):.0f}"
     highest = max(peaks) - 1  # Some programs scale to 4096, not 4095.
     if white_level and highest > white_level:
         log.warning("%s. All above --white-level %d is white", found, white_level)

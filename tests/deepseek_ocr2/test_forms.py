@@ -93,7 +93,7 @@ def test_a_held_out_folder_without_texts_is_not_scored(tmp_path, text):
         ({"x/a.png": None, "y/a.png": None, "y/a.txt": "Y"}, "", "a.png needs one text file"),
         ({"x/a.png": None, "gt/a.txt": "A", "output/a.txt": "B"}, "", "gt/a.txt and .*output/a.txt"),
         ({"a.png": None, "a.html": "<div class='ocr_page'>A</div>"}, "", "is hOCR"),
-        ({"a.png": None, "a.json": "{}"}, "", "no picture in .* has a text file"),
+        ({"a.png": None, "a.json": "{}"}, "", "no image in .* has a text file"),
         ({"a.png": None, "list.txt": "a.png A"}, "list.txt", "without a tab"),
         ({"a.png": None, "list.txt": "a.png\tA\t0.9"}, "list.txt", "line 1: it has 3 values"),
         ({"a.png": None, "list.txt": "a.png\tA\n\na.png A"}, "list.txt", "line 3: it has no tab"),
@@ -169,7 +169,7 @@ def test_check_says_what_it_leaves_out_and_what_cannot_fit(ocr, base, tmp_path):
         *("--eval-data-path", write_lines(tmp_path / "b.jsonl", held_out)),
     )
     assert "in so many rows: angle (2). " in printed and "1 row(s) have an empty text" in printed
-    assert "1 row(s) have the coordinates of boxes" in printed and "2 evaluation row(s) share a picture" in printed
+    assert "1 row(s) have the coordinates of boxes" in printed and "2 evaluation row(s) share an image" in printed
     assert "1 row(s) have control characters" in printed
     assert printed.count("--max-new-tokens 4") == 1 and "1 time(s), a sample has a text of more tokens" in printed
 
@@ -178,5 +178,5 @@ def test_check_takes_the_input_of_predict(ocr, base, tmp_path):
     write(tmp_path, {"a.png": None, "list.txt": "a.png\n", "rows.jsonl": json.dumps({"image": "a.png"})})
     for name in ("list.txt", "rows.jsonl", ""):
         assert "1 usable" in ocr("check", "--load", base, "--data-path", tmp_path / name, "--unlabelled")
-    (tmp_path / "b.png").write_text("no picture")
+    (tmp_path / "b.png").write_text("no image")
     assert "1 bad row(s)" in ocr.refuses("check", "--load", base, "--images", tmp_path)

@@ -152,7 +152,7 @@ def test_a_file_finds_its_picture(tmp_path, picture, file, given):
         (alto("").replace("</Page>", "</Page><Page/>"), "is ALTO for 2 pages"),
         (PLAIN.replace("10,30", "10,nan"), "coordinates"),
         (PLAIN.replace(coords(ONE), ""), "has no outline"),
-        (PLAIN.replace('imageWidth="100"', 'imageWidth="50"'), "a page of 50 x 60, but its picture is 100 x 60"),
+        (PLAIN.replace('imageWidth="100"', 'imageWidth="50"'), "a page of 50 x 60, but its image is 100 x 60"),
     ],
     ids=lambda value: value[:20],
 )

@@ -101,4 +101,4 @@ def test_a_column_that_says_whether_a_scan_was_rejected_is_only_listed(ocr, base
 
 def test_what_dpo_cannot_do_is_refused(ocr, job, paired, tmp_path):
     assert "it has no rejected text" in ocr.refuses(job, DPO, "--save", tmp_path)
-    assert "--augment changes the pictures" in ocr.refuses(paired, DPO, "--augment", "--save", tmp_path)
+    assert "--augment changes the images" in ocr.refuses(paired, DPO, "--augment", "--save", tmp_path)

@@ -65,7 +65,7 @@ def test_the_forms_of_an_input(model, tmp_path):
     assert model.predict("What?", temperature=2.0, seed=1) != model.predict("What?", temperature=2.0, seed=2)
     with pytest.raises(tunebook.InputError, match=r"gone\.png does not exist"):
         model.predict("What?", images="gone.png")
-    with pytest.raises(tunebook.InputError, match="pictures of its own"):
+    with pytest.raises(tunebook.InputError, match="images of its own"):
         model.predict({"query": "What?", "image": pdf, "page": 1}, sheets)
 
 

@@ -95,7 +95,7 @@ def test_run_sh_launches_ranks(glm, job, plain, tmp_path):
 
 
 def test_a_bad_row_on_one_rank_ends_the_job_with_status_2(glm, job, chats, tmp_path):
-    (tmp_path / "broken.png").write_text("no picture")
+    (tmp_path / "broken.png").write_text("no image")
     rows = read_lines(chats)[4:8]
     rows[1] = read_lines(chats)[0] | {"images": ["broken.png"]}
     data = write_lines(tmp_path / "rows.jsonl", rows)
@@ -254,7 +254,7 @@ def test_checksums_cover_files_of_any_name(glm, job, tmp_path, monkeypatch):
 
 def test_a_failing_evaluation_does_not_cost_the_checkpoint(glm, job, plain, chats, tmp_path):
     picture, row = tmp_path / "0-0.png", read_lines(chats)[0]
-    picture.write_text("no picture")
+    picture.write_text("no image")
     flags = [*job, "--eval-data-path", write_lines(tmp_path / "rows.jsonl", [row]), "--no-eval-first"]
     flags += ["--eval-interval", 2, "--save-interval", 2, "--save", tmp_path / "run"]
     assert "0-0.png is broken" in glm.refuses(flags)

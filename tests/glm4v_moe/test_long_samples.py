@@ -57,9 +57,7 @@ def requiring_the_hard_cases():
     def narrowed(self, *args):
         is_left = narrow(self, *args)
         for piece in self._pieces:
-            seen.add(
-                {0: "no picture", piece.tokens: "whole"}.get(len(range(piece.tokens)[piece.wanted]), "cut picture")
-            )
+            seen.add({0: "no image", piece.tokens: "whole"}.get(len(range(piece.tokens)[piece.wanted]), "cut image"))
         return is_left
 
     def scored(model, inputs, rows, *rest):
@@ -68,7 +66,7 @@ def requiring_the_hard_cases():
 
     with mock.patch.object(pictures.Pictures, "narrow", narrowed), mock.patch.object(loss, "_score_rows", scored):
         yield
-    assert set().union(*ranks.gather(seen)) >= {"no picture", "cut picture", "nothing supervised"}
+    assert set().union(*ranks.gather(seen)) >= {"no image", "cut image", "nothing supervised"}
 
 
 def assert_matches(run, one):

@@ -70,8 +70,7 @@ def test_check_warns_of_shared_dark_and_blank_pictures(glm, tmp_path):
         glm.data.with_name("b.jsonl"), [{"query": "<image>Other?", "response": "x", "image": "copy.png"}]
     )
     printed = glm.recipe("check", "--load", "tiny", "--data-path", glm.data, "--eval-data-path", other)
-    assert "1 evaluation row(s) share a picture or a passage" in printed and "b.jsonl, line 1" in printed
+    assert "1 evaluation row(s) share an image or a passage" in printed and "b.jsonl, line 1" in printed
     assert (
-        f"1 picture(s) are blank: {glm.data.with_name('1.png')}" in printed
-        and "1 picture(s) are nearly black" in printed
+        f"1 image(s) are blank: {glm.data.with_name('1.png')}" in printed and "1 image(s) are nearly black" in printed
     )

@@ -181,7 +181,7 @@ def test_a_linear_probe_of_a_convolutional_model_uses_the_cache(petl, job, backb
         ("swin", "--method lora:1,2", "one size for all blocks"),
         ("resnet", "--method full --recompute", "cannot --recompute"),
         ("clip", "--image-size 36", "Use 32 or 40"),
-        ("timm-vit", "--image-size 36", "cannot run on pictures of 36 x 36"),
+        ("timm-vit", "--image-size 36", "cannot run on images of 36 x 36"),
     ],
 )
 def test_what_a_backbone_cannot_do_is_refused(petl, job, backbones, tmp_path, kind, flags, cause):

@@ -43,7 +43,7 @@ def test_every_form_gives_the_same_samples(bases, photos, tmp_path, form):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, metadata={"huggingface": described}), path)
     elif form == "excel":
         lines = [
-            "My pictures;",
+            "My images;",
             ";",
             "Label; Image Path",
             *(f"{label} ;{image}".replace("/", "\\") for image, label in pairs),

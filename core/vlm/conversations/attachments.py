@@ -132,7 +132,7 @@ def _frames(source: Any, folder: Path) -> tuple[Media, ...]:
         if isinstance(source, str) and (path := folder / Path(source.strip().replace("\\", "/")).expanduser()).is_dir():
             files = sorted((file for file in path.iterdir() if is_image(file) and not is_stray(file)), key=_by_number)
             if not files:
-                raise BadRow(f"the video {path} is a folder without pictures")
+                raise BadRow(f"the video {path} is a folder without images")
             # Through `find_media`, so that a cached check notices a change to the folder.
             return (find_media(files[0].name, path), *files[1:])
     return ()

@@ -56,7 +56,7 @@ def advise(planner: Planner, config: LanguageConfig, devices: Devices) -> list[A
 
 def describe(advice: list[Advice]) -> str:
     if not advice:
-        return "No flags make it fit. Try a lower --seq-length, smaller pictures or more devices."
+        return "No flags make it fit. Try a lower --seq-length, smaller images or more devices."
     return "The fastest flags with which it fits:\n  " + "\n  Slower: ".join(map(str, advice))
 
 

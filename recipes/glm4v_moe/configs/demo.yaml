@@ -1,4 +1,4 @@
-# What runs with no arguments: the tiny model, on generated pictures.
+# What runs with no arguments: the tiny model, on generated images.
 load: tiny
 freeze_vision_encoder: true
 freeze_projector: true
