@@ -23,7 +23,7 @@ nox.options.default_venv_backend = "none"
 
 @nox.session(allow_parallel=True)
 def lint(session: nox.Session) -> None:
-    """ruff on all code, and the floors of the core."""
+    """ruff on all code, and the layers of the core."""
     session.run(sys.executable, "-m", "ruff", "check", ".")
     session.run(sys.executable, "-m", "ruff", "format", "--check", ".")
     session.run(
@@ -139,6 +139,12 @@ def growth(session: nox.Session) -> None:
 def preference(session: nox.Session) -> None:
     """`pairs` and DPO against more supervised tuning. Arguments go to benchmarks/preference.py."""
     session.run(sys.executable, "benchmarks/preference.py", *(session.posargs or ["ocr"]))
+
+
+@nox.session(default=False)
+def manual(session: nox.Session) -> None:
+    """Runs the commands in the docs with the tiny models, and checks their links and flags."""
+    session.run(sys.executable, "-m", "pytest", "tests/manual", *session.posargs)
 
 
 @nox.session(default=False)

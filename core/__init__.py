@@ -1,4 +1,4 @@
-"""What the recipes share: errors, the console, files, seeds and settings, and the floors above them.
+"""What the recipes share: errors, the console, files, seeds and settings, and the layers above them.
 
 It also offers the five things that the core exists for: `resolve_device`, `resolve_dtype`, `initialise_parameters`,
 `patch_conv3d` and `save_model`. Those load on first use, so that --help does not wait for torch.

@@ -67,6 +67,6 @@ def require_private(owner: object, name: str) -> Any:
     if not hasattr(owner, name):
         raise RunError(
             f"{type(owner).__name__} has no {name}, which tunebook relies on. "
-            "Install the library versions that docs/devices.md lists as tested"
+            "Install the tested versions, which constraints/ lists"
         )
     return getattr(owner, name)

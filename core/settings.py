@@ -1,4 +1,4 @@
-"""The settings that recipes share, in groups. A recipe adds its own in a subclass, and a floor takes one group."""
+"""The settings that recipes share, in groups. A recipe adds its own in a subclass, and a layer takes one group."""
 
 import math
 import re

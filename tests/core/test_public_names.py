@@ -1,4 +1,4 @@
-"""The public surface is what the floors declare, what the docs list, and all that the recipes use."""
+"""The public surface is what the layers declare, what the docs list, and all that the recipes use."""
 
 import ast
 import importlib
