@@ -46,9 +46,9 @@ TASKS = {
         scores=("cer", "loop_rate", "exact_match", "loss"),
     ),
     "smolvlm": Task(
-        shared="--cache-vision --dtype bf16 --micro-batch-size 8 --lr 3e-4",
+        shared="--cache-vision --micro-batch-size 8 --lr 3e-4",
         start="--load HuggingFaceTB/SmolVLM-256M-Instruct --lora-rank 8",
-        pairs="--cache-vision --dtype bf16 --draws 2 --max-new-tokens 32 --eval-batch-size 30",
+        pairs="--cache-vision --draws 2 --max-new-tokens 32 --eval-batch-size 30",
         dpo="--sft-weight 1",
         more="",
         scoring="--max-new-tokens 32",
