@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from tunebook.core.console import log
 from tunebook.core.errors import InputError
 
 DTYPES = {
@@ -24,6 +25,14 @@ def supports_bf16(device: torch.device) -> bool:
     return device.type == "cpu" or bool(getattr(torch, device.type).is_bf16_supported())
 
 
+def _cpu_emulates(dtype: torch.dtype) -> bool:
+    """Without oneDNN's kernels, torch multiplies 16-bit matrices in a plain loop."""
+    if dtype == torch.float32 or not torch.backends.mkldnn.is_available():
+        return False
+    kernels = torch.ops.mkldnn
+    return not (kernels._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else kernels._is_mkldnn_fp16_supported())
+
+
 def resolve_dtype(requested: str | None, device: torch.device, checkpoint: torch.dtype | None = None) -> torch.dtype:
     """The flag; else fp32 on CPU; else the checkpoint's; else bf16. fp16 stands in where a device lacks bf16."""
     if requested:
@@ -31,6 +40,8 @@ def resolve_dtype(requested: str | None, device: torch.device, checkpoint: torch
             raise InputError(f"--dtype takes {', '.join(DTYPES)}, not {requested}")
         if DTYPES[requested] == torch.bfloat16 and not supports_bf16(device):
             raise InputError(f"--dtype {requested}: {device} has no bf16; use fp16 or fp32")
+        if device.type == "cpu" and _cpu_emulates(DTYPES[requested]):
+            log.warning("this CPU has no %s instructions, so --dtype fp32 may be tens of times faster", requested)
         return DTYPES[requested]
     if device.type == "cpu":
         return torch.float32

@@ -80,6 +80,17 @@ def test_dtype(monkeypatch, flag, where, stored, has_bf16, expected):
     assert dtype.resolve_dtype(flag, where, stored) == expected
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch is built without oneDNN")
+@pytest.mark.parametrize(("flag", "warns"), [("bf16", True), ("fp16", False), ("fp32", False)])
+def test_a_dtype_that_the_cpu_emulates_gets_a_warning(monkeypatch, flag, warns):
+    warnings = []
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_fp16_supported", lambda: True)
+    monkeypatch.setattr(dtype.log, "warning", lambda *message: warnings.append(message))
+    dtype.resolve_dtype(flag, torch.device("cpu"))
+    assert bool(warnings) == warns
+
+
 def test_a_launch_takes_every_accelerator_unless_told_otherwise(devices, monkeypatch):
     devices(npu=8)
     assert [plan_launch(name).processes for name in (None, "npu:3", "cpu")] == [8, 1, 1]
