@@ -210,7 +210,13 @@ def test_a_linear_probe_reads_its_features_from_the_cache(petl, job, bases, tmp_
     assert "exceed --cache-gib" in petl(flags, "--cache-gib", 1e-9, "--save", tmp_path / "too small")
     petl.on_ranks(2, [flags, "--save", tmp_path / "fills"])
     assert_same_training(tmp_path / "fills", tmp_path / "plain")
-    monkeypatch.setattr(Dinov2ForImageClassification, "forward", lambda *_: pytest.fail("the backbone ran"))
+    forward = Dinov2ForImageClassification.forward
+
+    def only_on_a_blank(model, pixels):  # which shows the shape of the features
+        assert len(pixels) == 1 and (pixels == pixels[..., :1, :1]).all(), "the backbone ran on the data"
+        return forward(model, pixels)
+
+    monkeypatch.setattr(Dinov2ForImageClassification, "forward", only_on_a_blank)
     petl(flags, "--save", tmp_path / "reads")
     assert_same_training(tmp_path / "reads", tmp_path / "plain", tolerance=1e-5)
 
