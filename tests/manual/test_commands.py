@@ -44,7 +44,7 @@ def commands(block):
 def write_inputs(recipe, folder):
     """Every file that the pages name, in the recipe's own format."""
     pictures = ["cat.jpg", "shirt.jpg", "a.png", "scans/a.png", "inbox/a.png", "new-photos/a.png", "export/a.png"]
-    classes = [f"{name}/{kind}/{n}.png" for name in ("photos", "clothing10") for kind in "ab" for n in range(10)]
+    classes = [f"{name}/{kind}/{n}.png" for name in ("photos", "clothing10") for kind in "ab" for n in range(20)]
     for seed, name in enumerate([*pictures, *classes]):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         noise(folder / name, 64 + seed, 64)
@@ -66,7 +66,7 @@ def write_inputs(recipe, folder):
         )
 
     for name, kind in (("train.jsonl", "a"), ("test.jsonl", "b")):
-        rows = [{"image": f"photos/{kind}/{n}.png"} for n in range(10)]
+        rows = [{"image": f"photos/{kind}/{n}.png"} for n in range(20)]
         text = {"text": "Total"} if recipe == "deepseek_ocr2" else {"question": "What is this?", "answer": "A cat."}
         write_lines(folder / name, [row | text for row in rows])
     questions = [{"id": "1", "question": "Where?", "answers": [{"text": "Oslo", "answer_start": 3}]}]
@@ -201,7 +201,7 @@ def test_its_flags_and_sessions_exist(page):
         path.read_text() for name in ("core", "recipes", "benchmarks") for path in ROOT.glob(f"{name}/**/*.py")
     )
     text = re.sub(r"(?s)```.*?```", "", page.read_text())
-    foreign = {"enable_mixed_moe_lora_format", "lora_modules"}  # vLLM's
+    foreign = {"enable_mixed_moe_lora_format", "lora_modules", "na_prob_file"}  # vLLM's and the SQuAD script's
     for name in {flag.replace("-", "_") for flag in re.findall(r"(?<![\w-])--(?:no-)?([a-z][\w-]*)", text)} - foreign:
         assert re.search(rf"    {name}: |--(no-)?{name.replace('_', '-')}\b", code), name
     for session in re.findall(r"(?<=[ `])-s (\w+)", text):
