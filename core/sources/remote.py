@@ -108,7 +108,8 @@ class Remote:
         """With the first version of S3's listing. OBS parallel file systems lack the second, which s3fs pages with."""
         bucket, _, key = self._root.partition("/")
         ask = partial(self._files.call_s3, "list_objects", Bucket=bucket, Prefix=f"{key}/".lstrip("/"))
-        found, markers = {}, [""]
+        found: dict[str, dict[str, Any]] = {}
+        markers = [""]
         while True:
             page = self._retrying(partial(ask, Marker=markers[-1]))
             entries = page.get("Contents", [])

@@ -47,12 +47,12 @@ def _exchange(device: torch.device, shift: int) -> float:
     sender, receiver = (rank - shift) % count, (rank + shift) % count
     pattern = torch.arange(length, dtype=torch.int32, device=device)
     sent, received = pattern + rank, torch.zeros_like(pattern)
-    sizes = [[length * (other == peer) for other in range(count)] for peer in (sender, receiver)]
+    incoming, outgoing = ([length * (other == peer) for other in range(count)] for peer in (sender, receiver))
     seconds = []
     for _ in range(REPEATS):
         ranks.barrier()
         start = time.perf_counter()
-        dist.all_to_all_single(received, sent, *sizes)
+        dist.all_to_all_single(received, sent, incoming, outgoing)
         received[0].item()  # waits for the device
         seconds.append(time.perf_counter() - start)
     return MESSAGE_BYTES / 1e9 / min(seconds) * torch.equal(received, pattern + sender)
