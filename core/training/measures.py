@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ class Measure:
     """A score is the sum of the samples' `values` over the sum of their `weights`, which are 1 unless given.
 
     With `classes` it is the mean of that ratio over the classes. With `median` it is the median of the values.
+    A sample also weighs in its `predicted` class, if that is given, as an F1 needs.
     """
 
     values: Sequence[float]
@@ -26,6 +27,7 @@ class Measure:
     lower_is_better: bool = False
     classes: Sequence[str] | None = None
     median: bool = False
+    predicted: Sequence[str] | None = None
 
     @classmethod
     def of_field(cls, rows: Sequence[Mapping[str, Any]], name: str, **options: Any) -> "Measure":
@@ -42,10 +44,8 @@ class Measure:
         return values if self.lower_is_better else 100 * weights - values
 
     def at(self, places: Sequence[int]) -> "Measure":
-        def pick(column: Any) -> Any:
-            return column and [column[place] for place in places]
-
-        return Measure(pick(self.values), pick(self.weights), self.lower_is_better, pick(self.classes), self.median)
+        columns = {name: getattr(self, name) for name in ("values", "weights", "classes", "predicted")}
+        return replace(self, **{name: own and [own[place] for place in places] for name, own in columns.items()})
 
     def score(self) -> float:
         return float(self.resampled(np.ones((1, len(self.values))))[0])
@@ -61,10 +61,17 @@ class Measure:
             return (values[order][(taken >= halves).argmax(1)] + values[order][(taken > halves).argmax(1)]) / 2
         if self.classes is None:
             return counts @ values / (counts @ weights)
-        order = np.argsort(self.classes)
-        starts = np.unique(np.array(self.classes)[order], return_index=True)[1]
-        sums, sizes = (np.add.reduceat((counts * column)[:, order], starts, axis=1) for column in (values, weights))
-        return np.nansum(sums / sizes, axis=1) / (sizes > 0).sum(axis=1)
+        from scipy.sparse import csr_array
+
+        names, numbers = np.unique([*self.classes, *(self.predicted or self.classes)], return_inverse=True)
+        true, said = numbers.reshape(2, -1)
+
+        def by_class(column: np.ndarray, classes: np.ndarray) -> np.ndarray:
+            return counts @ csr_array((column, (np.arange(len(column)), classes)), shape=(len(column), len(names)))
+
+        sizes = by_class(weights, true)  # [resamples, classes]
+        divisors = sizes + by_class(weights, said) if self.predicted else sizes
+        return np.nansum(by_class(values, true) / divisors, axis=1) / (sizes > 0).sum(axis=1)
 
 
 def score_interval(measure: Measure, groups: Sequence[str]) -> Interval | None:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -95,10 +94,14 @@ def _score_multi_label(predictions: list[dict[str, Any]], classes: list[str]) ->
 
 def _measures(rows: list[dict[str, Any]]) -> dict[str, Measure]:
     first, among_five = ([100 * (row["reference_rank"] <= rank) for row in rows] for rank in (1, 5))
+    true, said = ([row[key] for row in rows] for key in ("reference", "prediction"))
     return {
         "top1": Measure(first),
         "top5": Measure(among_five),
-        "mean_class_top1": Measure(first, classes=[row["reference"] for row in rows]),
+        "mean_class_top1": Measure(first, classes=true),
+        "macro_f1": Measure(
+            [200 * (row["prediction"] == row["reference"]) for row in rows], classes=true, predicted=said
+        ),
         "loss": Measure.of_field(rows, "loss", lower_is_better=True),
     }
 
@@ -114,8 +117,7 @@ def score(predictions: list[dict[str, Any]], classes: list[str]) -> Evaluation:
         if samples[name]
     }
     measures = _measures(predictions)
-    scores = {name: measure.score() for name, measure in measures.items()}
-    scores |= {"macro_f1": fmean(own["f1"] for own in per_class.values()), "samples": len(predictions)}
+    scores = {name: measure.score() for name, measure in measures.items()} | {"samples": len(predictions)}
     files = {"per_class.json": per_class, "confusion.json": _confusion_file(cells, classes)}
     return Evaluation(scores, predictions, files, confusion=Confusion(classes, cells), measures=measures)
 

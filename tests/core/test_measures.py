@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy.stats import binomtest
+from sklearn.metrics import f1_score
 
 from tunebook.core.training.confidence import acceptances, doubtful_places, most_within
 from tunebook.core.training.measures import Measure, difference_interval, score_interval
@@ -23,6 +24,16 @@ def test_a_resample_scores_as_the_repeated_samples_do():
         assert Measure(values, median=True).resampled(counts) == pytest.approx(np.median(values[drawn]))
         means = [values[drawn][classes[drawn] == name].mean() for name in set(classes[drawn])]
         assert Measure(values, classes=classes).resampled(counts) == pytest.approx(np.mean(means))
+
+
+def test_a_resample_has_the_macro_f1_of_scikit_learn():
+    random = np.random.default_rng(0)
+    true, said = random.choice([*"abc"], 12), random.choice([*"abcd"], 12)
+    measure = Measure((200 * (true == said)).tolist(), classes=true.tolist(), predicted=said.tolist())
+    for drawn in random.integers(12, size=(20, 6)):
+        expected = 100 * f1_score(true[drawn], said[drawn], labels=np.unique(true[drawn]), average="macro")
+        assert measure.resampled(np.bincount(drawn, minlength=12)[None]) == pytest.approx(expected)
+        assert measure.at(drawn).score() == pytest.approx(expected)
 
 
 def test_a_perfect_score_is_not_certain_and_one_group_has_no_interval():
