@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT, command_line, finish, free_port, write_six_rows
+from tests.helpers import ROOT, command_line, finish, free_port, noise, write_six_rows
 
 RELEASE = "2d9574c"
 # Runs each [recipe, arguments] with the tunebook on PYTHONPATH, which must be the release's.
@@ -47,4 +47,6 @@ def run_release(release):
 
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
-    return write_six_rows(tmp_path_factory.mktemp("data"))
+    files = write_six_rows(folder := tmp_path_factory.mktemp("data"))
+    noise(folder / "3.png", 112, 70, 3)  # At 120 x 70, the release's OCR view was a pixel off DeepSeek's.
+    return files
