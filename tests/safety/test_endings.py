@@ -164,8 +164,13 @@ def test_training_goes_on_while_a_checkpoint_is_written(glm, tmp_path):
     assert changed_tensors(tmp_path / "async-3", tmp_path / "async/export")
 
 
+def hanging_up_on_rank_one():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Ranks come from a fork server, which `default_hangup` cannot reach.
+    return after_step(1, send(signal.SIGHUP), rank=1)
+
+
 def test_two_ranks_save_together_when_one_is_signalled_or_finds_a_bad_row(glm, tmp_path):
-    run, signalled = tmp_path / "run", partial(after_step, 1, send(signal.SIGHUP), rank=1)
+    run, signalled = tmp_path / "run", hanging_up_on_rank_one
     assert "after saving step 1" in glm.recipe.on_ranks(2, glm.on_two_ranks(run), around=signalled, status=129)
     truncate(glm.data.parent / "5.png")
     assert "Step 2 is saved" in glm.recipe.on_ranks(2, glm.on_two_ranks(run), status=2)
