@@ -30,6 +30,7 @@ Row = dict[str, Any]
 
 LARGE_FILE_BYTES = 16 * 2**20  # From here on, the cache keeps a file's index.
 INDEX_VERSION = 2
+UNREAD_FORM = "in a form that is not read here. Convert it to JSON Lines or Parquet"
 OTHER_FORMS = {
     ".xls": "an old Excel workbook. Save it as .xlsx or .csv",
     ".xlsb": "a binary Excel workbook. Save it as .xlsx or .csv",
@@ -38,26 +39,8 @@ OTHER_FORMS = {
     **dict.fromkeys((".tar", ".tgz", ".7z", ".rar"), "an archive of files. Unpack it, and name the folder"),
     ".pdf": "a document, not a list of rows. Name it in a row, or give it to `predict` with --images",
     **dict.fromkeys((".docx", ".doc"), "a document, not a list of rows. Convert it to PDF, and name that in a row"),
-    **dict.fromkeys(
-        (
-            ".pkl",
-            ".pickle",
-            ".npy",
-            ".npz",
-            ".h5",
-            ".hdf5",
-            ".db",
-            ".sqlite",
-            ".mdb",
-            ".tfrecord",
-            ".feather",
-            ".avro",
-            ".xml",
-            ".yaml",
-            ".yml",
-        ),
-        "in a form that is not read here. Convert it to JSON Lines or Parquet",
-    ),
+    **dict.fromkeys((".pkl", ".pickle", ".npy", ".npz", ".h5", ".hdf5", ".db", ".sqlite", ".mdb"), UNREAD_FORM),
+    **dict.fromkeys((".tfrecord", ".feather", ".avro", ".xml", ".yaml", ".yml"), UNREAD_FORM),
 }
 
 
@@ -191,9 +174,8 @@ def _open(path: Path, content: Path, columns: Collection[str], encoding: str | N
     suffix = content.suffix.lower()
     if files := arrow_files(content):
         table = Table(files)
-        return "Parquet" if files[0].suffix.lower() == ".parquet" else "Arrow", Rows(
-            path, "row", table.fingerprint, table, in_place=True
-        )
+        form = "Parquet" if files[0].suffix.lower() == ".parquet" else "Arrow"
+        return form, Rows(path, "row", table.fingerprint, table, in_place=True)
     if path.is_dir():
         raise Unlabelled(f"{path} is a folder that holds no data file")
     if suffix in (".xlsx", ".xlsm") and columns:

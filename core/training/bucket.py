@@ -22,8 +22,6 @@ RECORD_FILE, LEASE_FILE = ".tunebook-uploads", ".tunebook-job"
 SECONDS_BETWEEN_RENEWALS = 5.0
 MISSED_RENEWALS = 3
 
-Listing = dict[str, object]
-
 
 def checkpoint_files(listing: Iterable[str]) -> dict[int, list[str]]:
     """The names of our files in each checkpoint's folder, whole or not, oldest first."""

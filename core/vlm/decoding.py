@@ -125,9 +125,8 @@ class _PaddedBatch:
         self._model, self._device = model, compute_device(model)
         input_ids = pad_sequence([each.input_ids for each in prompts], True, filler, padding_side="left")
         self._inputs, self._length = token_inputs(model, prompts, input_ids, dtype), input_ids.shape[1]
-        self._positions = pad_sequence([each.positions.T for each in prompts], True, padding_side="left").permute(
-            2, 0, 1
-        )
+        positions = pad_sequence([each.positions.T for each in prompts], True, padding_side="left")
+        self._positions = positions.permute(2, 0, 1)  # [axes, B, T]
         self._padding = torch.tensor([self._length - len(each.input_ids) for each in prompts])
         self._cache = DynamicCache(config=model.config.get_text_config())
 

@@ -159,10 +159,8 @@ def _score(
     """The log-probabilities; or given `weights`, the loss and each token's part of it."""
     device, supervised = compute_device(model), torch.cat([sample.supervised for sample in samples])
     # A sample's first token is never supervised, so the row before a target is in the same sample.
-    rows, targets = (
-        token_rows(model, samples)[supervised.roll(-1)],
-        torch.cat([s.input_ids for s in samples])[supervised],
-    )
+    rows = token_rows(model, samples)[supervised.roll(-1)]
+    targets = torch.cat([sample.input_ids for sample in samples])[supervised]
     own = (rows != ELSEWHERE).nonzero()[:, 0]
     own_rows, own_targets, places = (to_device(each, device) for each in (rows[own], targets[own], own))
     inputs, own_weights = model_inputs(model, samples, dtype), None if weights is None else weights[places]

@@ -151,7 +151,8 @@ class _Work:
         )
         log.info("%d row(s) were answered rightly every time", counts["right"])
         if counts["unusable"]:
-            log.warning("the wrong answers to %d row(s) were empty or malformed, and gave no pair", counts["unusable"])
+            causes = "empty, malformed, or cut off by --max-new-tokens while reasoning"
+            log.warning("the wrong answers to %d row(s) gave no pair: they were %s", counts["unusable"], causes)
         if counts["skipped"]:
             log.warning("%d row(s) could not be loaded; the warnings above say why", counts["skipped"])
 

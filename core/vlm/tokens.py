@@ -57,11 +57,9 @@ class TextEncoder:
             text += decoded.join(SUPERVISED_MARKS) if supervised else decoded
         runs = f"(?:{re.escape(image_token)})+"
         text = re.sub(runs, lambda run: f"{image_token}x{len(run[0]) // len(image_token)}", text)
-        return (
-            f"chosen:\n{text}\nrejected:\n{self.show_supervised(sample.rejected, image_token)}"
-            if sample.rejected
-            else text
-        )
+        if sample.rejected:
+            return f"chosen:\n{text}\nrejected:\n{self.show_supervised(sample.rejected, image_token)}"
+        return text
 
 
 def byte_tokenizer(special_tokens: Sequence[str], markup_tokens: Sequence[str] = ()) -> Tokenizer:

@@ -145,9 +145,8 @@ class Conversations:
     def identify(self, index: int) -> tuple[str, str]:
         conversation = self.records[index]
         asked = [message for message in conversation.messages if message["role"] != "assistant"]
-        return self.records.id(index), digest(
-            asked, [(kind, media_digest(media)) for kind, media in self.pictures(index)]
-        )
+        pictures = [(kind, media_digest(media)) for kind, media in self.pictures(index)]
+        return self.records.id(index), digest(asked, pictures)
 
 
 def _media_of(conversation: Conversation) -> list[tuple[Any, ...]]:

@@ -105,9 +105,8 @@ def _training_charts(lines: list[Line], sources: Sequence[str]) -> list[chart.Ch
 
 def _score_charts(scores: Mapping[int, Line], intervals: Mapping[int, Line]) -> list[chart.Chart]:
     """Of the scores that have intervals; if none has, of the first three."""
-    names = [name for own in intervals.values() for name in own] or [name for own in scores.values() for name in own][
-        :3
-    ]
+    names = [name for own in intervals.values() for name in own]
+    names = names or [name for own in scores.values() for name in own][:3]
     charts = []
     for name in dict.fromkeys(names):
         if len(pairs := [(step, own[name]) for step, own in scores.items() if own.get(name) is not None]) > 1:

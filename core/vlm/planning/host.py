@@ -15,18 +15,14 @@ def host_bytes(
     weights: Weights, mesh: Mesh, config: LanguageConfig, workload: Workload, ranks: int, device_kind: str | None
 ) -> dict[str, int]:
     """On a node with so many ranks, without the programs themselves."""
-    stored, workers = (
-        weights.stored(mesh),
-        config.most_default_workers if config.num_workers is None else config.num_workers,
-    )
+    stored, lot = weights.stored(mesh), workload.largest_lot_bytes(mesh.world_size // mesh.cp_size)
+    workers = config.most_default_workers if config.num_workers is None else config.num_workers
     # A copy of what trains is as large as its gradients.
     snapshot = (stored["gradients"] + stored["optimizer"]) * config.saves_in_background(device_kind)
     parts = {
         "offloaded": ranks * sum(stored.values()) * mesh.cpu_offload,
         "checkpoint": ranks * snapshot,
-        "samples": ranks
-        * (1 + STEPS_PER_WORKER * workers)
-        * workload.largest_lot_bytes(mesh.world_size // mesh.cp_size),
+        "samples": ranks * (1 + STEPS_PER_WORKER * workers) * lot,
     }
     return parts | {"total": sum(parts.values())}
 

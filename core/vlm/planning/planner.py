@@ -125,17 +125,13 @@ class Planner:
     @staticmethod
     def _untraced(weights: Weights, mesh: Mesh) -> int:
         """A shortened stack has one layer to prefetch, and in a trace the host is the device."""
-        return max(0, mesh.prefetch - 1) * weights.largest_gathered(mesh) + mesh.cpu_offload * weights.largest_shard(
-            mesh
-        )
+        prefetched = max(0, mesh.prefetch - 1) * weights.largest_gathered(mesh)
+        return prefetched + mesh.cpu_offload * weights.largest_shard(mesh)
 
     def on_mesh(self, config: LanguageConfig, devices: Devices, mesh: Mesh) -> Plan:
         weights = self.model(config)[0]
-        stored, step, evaluation = (
-            weights.stored(mesh),
-            self.training_peak(config, mesh),
-            self.evaluation_peak(config, mesh),
-        )
+        stored, step = weights.stored(mesh), self.training_peak(config, mesh)
+        evaluation = self.evaluation_peak(config, mesh)
         resident = 0 if mesh.cpu_offload else stored["weights"] + stored["optimizer"]
         if mesh.world_size > 1 or mesh.cpu_offload:
             has_room = resident + evaluation + weights.gathered(mesh) <= devices.usable
@@ -169,10 +165,8 @@ class Planner:
         weights, steps, activations = self.model(config)[0], dict[object, int](), list[int]()
 
         def may_fit(mesh: Mesh) -> bool:
-            room, kind = (
-                devices.usable - weights.on_device(mesh),
-                (mesh.world_size > 1, mesh.ep_size, mesh.frozen_whole),
-            )
+            room = devices.usable - weights.on_device(mesh)
+            kind = mesh.world_size > 1, mesh.ep_size, mesh.frozen_whole
             # Between kinds it is mostly the buffers that vary.
             least = steps.get(kind, LEAST_SHARE_OF_ACTIVATIONS * min(activations, default=0))
             if room >= max(weights.largest_gathered(mesh), least):
