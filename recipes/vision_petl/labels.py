@@ -28,11 +28,17 @@ def _listed(value: Any) -> Any:
     return value
 
 
-def take_labels(fields: Fields, path: str | None) -> tuple[str, ...] | None:
+def take_labels(fields: Fields, path: str | None, *, is_strict: bool) -> tuple[str, ...] | None:
     """For --multi-label: a list, labels joined by `;`, `|` or `,`, or a column of 0 or 1 for each class."""
     if not fields.keys() & {*LABEL_COLUMNS}:
         marks = {name: str(value).strip().lower() for name, value in fields.items() if name != "id"}
-        if len(marks) < 2 or not {*marks.values()} <= {*MARKS}:
+        others = [name for name in marks if marks[name] not in MARKS]
+        if is_strict and 0 < len(others) < len(marks):
+            raise BadRow(
+                f"its {others[0]} is {fields[others[0]]!r:.40}, but a class's column holds 0 or 1. "
+                f"If that is no class, add --ignore-fields {others[0]}, or --columns {others[0]}=label if it lists the classes"
+            )
+        if len(marks) < 2 or others:
             return None
         return tuple(name for name in marks if fields.take(name) is not None and MARKS[marks[name]])
     value = _listed(fields.take(*LABEL_COLUMNS))

@@ -59,7 +59,7 @@ def picture_reader(config: Config, *, labelled: bool = True) -> Reader[Picture]:
         if (image := fields.take(*IMAGE_COLUMNS)) is None:
             raise _lacking("image", fields)
         name = image if isinstance(image, str) and not image.startswith("data:") else None
-        labels = take_labels(fields, name) if config.multi_label else None
+        labels = take_labels(fields, name, is_strict=labelled) if config.multi_label else None
         label = take_label(fields, name, is_strict=is_strict) if labels is None else ";".join(sorted(labels))
         if labelled and label is None:
             raise _lacking("label", fields)

@@ -56,6 +56,13 @@ def test_every_form_gives_the_same_labels(parts, bases, form):
     assert label_sets(parts / f"{form}.csv", bases) == MARKS.tolist()
 
 
+@pytest.mark.parametrize("cell", ["", "N/A", "2", "see the report"])
+def test_a_cell_that_is_neither_0_nor_1_is_named(petl, parts, bases, cell):
+    (data := parts / "odd.csv").write_text(f"image,dent,rust,scratch\n0.png,1,0,0\n1.png,0,{cell},1\n")
+    printed = petl.refuses("check", "--load", bases / "vit", "--data-path", data, "--multi-label")
+    assert f"line 3: its rust is {cell!r}, but a class's column holds 0 or 1" in printed
+
+
 def test_a_picture_copied_into_two_class_folders_has_both(parts, bases, tmp_path):
     for number, own in enumerate(LABELS):
         for name in own:
