@@ -34,9 +34,10 @@ def take_labels(fields: Fields, path: str | None, *, is_strict: bool) -> tuple[s
         marks = {name: str(value).strip().lower() for name, value in fields.items() if name != "id"}
         others = [name for name in marks if marks[name] not in MARKS]
         if is_strict and 0 < len(others) < len(marks):
+            odd = others[0]
             raise BadRow(
-                f"its {others[0]} is {fields[others[0]]!r:.40}, but a class's column holds 0 or 1. "
-                f"If that is no class, add --ignore-fields {others[0]}, or --columns {others[0]}=label if it lists the classes"
+                f"its {odd} is {fields[odd]!r:.40}, but a class's column holds 0 or 1. "
+                f"If that is no class, add --ignore-fields {odd}, or --columns {odd}=label if it lists the classes"
             )
         if len(marks) < 2 or others:
             return None
