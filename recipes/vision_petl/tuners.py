@@ -135,6 +135,11 @@ def _insert_tokens(owner: nn.Module, name: str, _block: nn.Module, inputs: tuple
     return torch.cat([hidden[:, :1], extra, hidden[:, 1:]], dim=1), *inputs[1:]
 
 
+def _drop_mask(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """While it is traced, transformers builds a mask that hides nothing, and that is too short for the prompts."""
+    return inputs[0], *(None for _ in inputs[1:])
+
+
 def _drop_tokens(count: int, _block: nn.Module, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
     """Also keeps prompts out of the mean of the patch tokens, which some classifiers read."""
     return torch.cat([output[:, :1], output[:, 1 + count :]], dim=1)
@@ -148,6 +153,7 @@ class Prompt(nn.ParameterDict):
         for key, block, size in sized_blocks(backbone, sizes):
             self[key] = nn.Parameter(TOKEN_STD * torch.randn(size, backbone.width))
             block.register_forward_pre_hook(partial(_insert_tokens, self, key))
+            block.register_forward_pre_hook(_drop_mask)
             block.register_forward_hook(partial(_drop_tokens, size))
 
 
@@ -160,6 +166,8 @@ class ShallowPrompt(nn.Module):
         # First in line, so that deep prompts drop only their own.
         backbone.blocks[0].register_forward_pre_hook(partial(_insert_tokens, self, "tokens"), prepend=True)
         backbone.blocks[-1].register_forward_hook(partial(_drop_tokens, sizes[0]))
+        for block in backbone.blocks:
+            block.register_forward_pre_hook(_drop_mask)
 
 
 class ScaleShift(nn.Module):

@@ -271,7 +271,9 @@ def test_peft_is_not_given_a_part_of_a_model(petl, job, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "entry"),
     [
-        ("vit", "lora+ssf+adaptformer+utuning+prompt-shallow+side"),
+        ("vit", "lora+ssf+adaptformer+prompt+prompt-shallow+side"),
+        # `prefix` turns the attention mask off, so the prompts must also go without it.
+        *(pytest.param(kind, "prompt+prompt-shallow", marks=pytest.mark.scale) for kind in IN_TABLE),
         *(pytest.param("vit", method, marks=pytest.mark.scale) for method in METHODS),
         *(pytest.param(kind, "lora+ssf+utuning+prompt-shallow+side", marks=pytest.mark.scale) for kind in IN_TABLE),
         *(pytest.param(kind, "full", marks=pytest.mark.scale) for kind in ("swin", "resnet", *TIMM)),
