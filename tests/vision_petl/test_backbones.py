@@ -290,19 +290,26 @@ def test_onnx_gives_the_same_logits(petl, job, bases, backbones, photos, tmp_pat
 
 @pytest.mark.scale
 @pytest.mark.parametrize(
-    ("name", "method"),
+    ("name", "method", "head_lr"),
     [
-        ("facebook/dinov2-with-registers-small", "utuning"),
-        ("microsoft/resnet-50", "bitfit"),
-        ("timm/resnet18.a1_in1k", "full"),
+        ("facebook/dinov2-with-registers-small", "utuning", 1e-3),
+        ("microsoft/resnet-50", "bitfit", 1e-2),
+        ("timm/resnet18.a1_in1k", "full", 1e-2),
     ],
 )
-def test_real_backbones_learn_shapes(petl, tmp_path, name, method):
+def test_real_backbones_learn_shapes(petl, tmp_path, name, method, head_lr):
     from tunebook.recipes.vision_petl.demo import write_data
 
     write_data(tmp_path / "shapes")
     flags = ["--load", name, "--method", method, "--image-size", 112, "--epochs", 5, "--global-batch-size", 8]
     petl(
-        flags, "--head-lr", 0.01, "--no-eval-each-epoch", "--data-path", tmp_path / "shapes", "--save", tmp_path / "run"
+        flags,
+        "--head-lr",
+        head_lr,
+        "--no-eval-each-epoch",
+        "--data-path",
+        tmp_path / "shapes",
+        "--save",
+        tmp_path / "run",
     )
     assert read_json(tmp_path / "run/eval.json")["top1"] > 70  # Chance is 25.
