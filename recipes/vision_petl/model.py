@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 from transformers import PreTrainedModel
 
 from tunebook.core import InputError, first_few, initialise_parameters, resolve_device, resolve_dtype, seeded
@@ -16,6 +17,7 @@ from tunebook.core.weights import load_overlays, stored_name
 from .backbone import MULTI_LABEL, Backbone, describe, load_backbone, own_classes
 from .config import Config
 from .methods import Choice, attach
+from .tuners import Prompt
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,15 @@ def load_model(config: Config, source: Source, classes: list[str], choice: Choic
     tuning |= {"revision": source.base_revision} if source.base_revision else {}
     tuning |= {"multi_label": True} if config.multi_label else {}
     return Loaded(model.to(device), dtype, classes, choice, tuning, added | overlaid | {*map(stored_name, initialised)})
+
+
+def start_prompts(loaded: Loaded, blank: torch.Tensor, seed: int) -> None:
+    """For new deep prompts. A smooth random picture serves, so that they do not depend on the data."""
+    for tuner in loaded.model.tuners.children():
+        if isinstance(tuner, Prompt):
+            with seeded(seed, "prompts"), evaluating(loaded.model, torch.float32) as device:
+                picture = functional.interpolate(torch.randn(1, 3, 8, 8), blank.shape[1:], mode="bilinear")
+                tuner.start_as_patches(Backbone(loaded.model), picture.to(device))
 
 
 def require_it_runs(loaded: Loaded, blank: torch.Tensor, config: Config) -> None:

@@ -23,7 +23,7 @@ from .evaluate import evaluate
 from .export import export
 from .freeze import freeze, groups_of
 from .loss import Loss
-from .model import Logits, load_model, require_it_runs
+from .model import Logits, load_model, require_it_runs, start_prompts
 from .probe import cache_features, collate
 from .tiny import write_tiny
 
@@ -57,6 +57,8 @@ def train(config: Config) -> None:
         loaded = load_model(config, source, dataset.classes, choice)
         model, backbone, groups = loaded.model, Backbone(loaded.model), groups_of(loaded.model)
         require_it_runs(loaded, preprocess.blank, config)
+        if not source.tuning:
+            start_prompts(loaded, preprocess.blank, config.seed)
         freeze(model, choice, config)
         skip_unread_tokens(backbone)
         optimizer = build_optimizer(

@@ -4,6 +4,7 @@ Tokens have the shape [B, T, width], with any class token first.
 """
 
 import re
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from torch import nn
+from torch.nn import functional
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.vit.modeling_vit import eager_attention_forward
@@ -155,6 +157,20 @@ class Prompt(nn.ParameterDict):
             block.register_forward_pre_hook(partial(_insert_tokens, self, key))
             block.register_forward_pre_hook(_drop_mask)
             block.register_forward_hook(partial(_drop_tokens, size))
+
+    def start_as_patches(self, backbone: Backbone, pixels: torch.Tensor) -> None:
+        """Random prompts draw attention, and leave little of some backbones' features. A patch token does not."""
+
+        def take(prompts: torch.Tensor, _block: nn.Module, inputs: tuple[Any, ...]) -> None:
+            patches = inputs[0][0].chunk(2)[1].float()  # Other kinds of token come first.
+            chosen = patches[torch.randint(len(patches), (len(prompts),))]
+            prompts.copy_(TOKEN_STD * functional.layer_norm(chosen, chosen.shape[1:]))
+
+        with ExitStack() as hooks:
+            for key, prompts in self.items():
+                block = backbone.blocks[int(key)]
+                hooks.enter_context(block.register_forward_pre_hook(partial(take, prompts), prepend=True))
+            backbone.model(pixels)
 
 
 class ShallowPrompt(nn.Module):

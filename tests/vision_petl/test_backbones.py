@@ -217,6 +217,17 @@ def test_mirroring_and_cropping_are_separate(bases):
     assert count > 2 and not is_mirrored
 
 
+@pytest.mark.parametrize("kind", IN_TABLE)
+def test_prompts_start_in_the_direction_of_patch_tokens(backbones, kind):
+    model, pixels = fresh(backbones / kind, "prompt:3"), torch.randn(1, 3, 32, 32)
+    with torch.no_grad():
+        model.tuners["prompt"].start_as_patches(Backbone(model), pixels)
+    stock = AutoModel.from_pretrained(backbones / kind)
+    patches = getattr(stock, "vision_model", stock)(pixels, output_hidden_states=True).hidden_states[0][0, 1:]
+    alike = torch.cosine_similarity(model.tuners["prompt"]["0"][:, None], patches - patches.mean(1, True), dim=2)
+    assert alike.amax(dim=1).tolist() == pytest.approx([1] * 3, abs=1e-5)
+
+
 def test_vit_interpolates_its_positions_as_transformers_does(bases):
     pixels, stock = torch.randn(2, 3, 48, 48), AutoModel.from_pretrained(bases / "vit")
     expected = stock(pixels, interpolate_pos_encoding=True).last_hidden_state[:, 0]
@@ -312,4 +323,4 @@ def test_real_backbones_learn_shapes(petl, tmp_path, name, method, head_lr):
         "--save",
         tmp_path / "run",
     )
-    assert read_json(tmp_path / "run/eval.json")["top1"] > 70  # Chance is 25.
+    assert read_json(tmp_path / "run/eval.json")["top1"] > 95  # With prompts that start at random, DINOv2 gets 74.
