@@ -51,7 +51,8 @@ class Evaluation:
 
     @cached_property
     def intervals(self) -> dict[str, Interval]:
-        groups = [subject.group for subject in self.subjects]
+        if not (groups := [subject.group for subject in self.subjects]):
+            return {}
         found = {name: score_interval(measure, groups) for name, measure in self._finite_measures().items()}
         return {name: interval for name, interval in found.items() if interval}
 

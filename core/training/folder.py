@@ -19,6 +19,8 @@ from tunebook.core.hardware import ranks
 from tunebook.core.sources.run_files import ARGS_FILE, read_settings
 
 LOCK_FILE = ".tunebook-run"
+# A run never touches these. `plan` and `check` write the last two, often given the command that is to train.
+TOLERATED = ("lost+found", "plan.json", "sheet.png")
 
 
 @contextmanager
@@ -45,7 +47,7 @@ def _locked(folder: Path) -> Iterator[str]:
     is_run = (folder / LOCK_FILE).exists() or (
         (folder / ARGS_FILE).is_file() and read_settings(folder) and not is_model
     )
-    if not is_run and not all(is_stray(path) or path.name == "lost+found" for path in folder.iterdir()):
+    if not is_run and not all(is_stray(path) or path.name in TOLERATED for path in folder.iterdir()):
         raise InputError(f"--save {folder} holds files but is not a run. Name a new or empty folder")
     with (folder / LOCK_FILE).open("a+") as file:
         try:

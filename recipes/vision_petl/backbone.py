@@ -119,11 +119,11 @@ def own_classes(folder: Path) -> list[str] | None:
 
 
 def load_backbone(
-    folder: Path, classes: list[str], attention: str, image_size: int | None = None
+    folder: Path, classes: list[str], attention: str, image_size: int | None = None, *, is_tuned: bool = False
 ) -> tuple[PreTrainedModel, list[str]]:
     """The classifier in fp32, and the backbone's weights that the checkpoint lacks.
 
-    Its head starts at zero, unless the checkpoint has one for the same classes.
+    Its head starts at zero, unless the checkpoint has one for the same classes. If it `is_tuned`, a run's head follows.
     """
     config, own = describe(folder), own_classes(folder)
     _name_classes(config, classes)
@@ -155,7 +155,7 @@ def load_backbone(
     head = model.head_prefixes = (HEAD,) if config.model_type in ARCHITECTURES else _find_head(model)
     if misfits := sorted(name for name, *_ in report["mismatched_keys"] if not name.startswith(head)):
         raise InputError(f"{folder}: the shapes of {first_few(misfits)} differ from what its config asks for")
-    keeps_head = _settle_head(Backbone(model), own, classes)
+    keeps_head = _settle_head(Backbone(model), own, classes, quietly=is_tuned)
     _freeze_statistics(model)
     if image_size:
         accept_size(model)
@@ -181,19 +181,20 @@ def _find_head(model: PreTrainedModel) -> tuple[str, ...]:
 
 
 @torch.no_grad()
-def _settle_head(backbone: Backbone, own: list[str] | None, classes: list[str]) -> bool:
+def _settle_head(backbone: Backbone, own: list[str] | None, classes: list[str], *, quietly: bool) -> bool:
     """Returns whether the checkpoint's head is kept."""
     if own == classes:
         return True
     weights = [weight for head in backbone.heads for weight in head.parameters()]
+    say = log.debug if quietly else log.info
     if own and sorted(own) == sorted(classes):
-        log.info("the checkpoint's head is kept, with its classes in the order of the data")
+        say("the checkpoint's head is kept, with its classes in the order of the data")
         row_of = {name: row for row, name in enumerate(own)}
         for weight in weights:
             weight.copy_(weight[[row_of[name] for name in classes]])
         return True
     if own:
-        log.info("the checkpoint's head is reset, since it is for %d other classes: %s", len(own), first_few(own, 3))
+        say("the checkpoint's head is reset, since it is for %d other classes: %s", len(own), first_few(own, 3))
     for weight in weights:
         weight.zero_()
     return False

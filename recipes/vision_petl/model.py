@@ -67,7 +67,9 @@ def load_model(config: Config, source: Source, classes: list[str], choice: Choic
     device = resolve_device(config.device)
     dtype = resolve_dtype(config.dtype, device, describe(source.folder).dtype)
 
-    model, missing = load_backbone(source.folder, classes, config.attn_impl, config.image_size)
+    model, missing = load_backbone(
+        source.folder, classes, config.attn_impl, config.image_size, is_tuned=bool(source.overlays)
+    )
     model.config.problem_type = MULTI_LABEL if config.multi_label else None
     from_backbone = {name for name in model.state_dict() if not name.startswith(Backbone(model).head_prefixes)}
     with seeded(config.seed, "tuners"):

@@ -262,6 +262,7 @@ def test_a_head_follows_its_classes_into_another_order(petl, job, bases, photos,
     (tmp_path / "base/config.json").write_text(json.dumps(described))
     assert "head is reset, since it is for 3 other classes: x, y, z" in petl(flags, "--save", tmp_path / "reset")
     assert tensors(tmp_path / "reset/export")["classifier.weight"].abs().max() < 1e-6
+    assert "head is" not in petl("export", "--load", tmp_path / "reset", "--merge")
 
 
 @pytest.mark.parametrize(("kind", "size"), [("vit", "2,0,4"), ("dinov3_vit", "2"), ("clip", "2"), ("timm-vit", "2")])

@@ -91,7 +91,8 @@ def test_scores():
     ranked = [("a", "a", 1), ("a", "b", 5), ("a", "b", 6), ("c", "c", 1)]
     rows = [{"reference": true, "prediction": said, "reference_rank": rank, "loss": 0} for true, said, rank in ranked]
     result = score(rows, ["a", "b", "c"])
-    assert result.scores == pytest.approx({"top1": 50, "top5": 75, "mean_class_top1": 200 / 3, "loss": 0, "samples": 4})
+    expected = {"top1": 50, "top5": 75, "mean_class_top1": 200 / 3, "macro_f1": (50 + 100) / 2, "loss": 0, "samples": 4}
+    assert result.scores == pytest.approx(expected)
     assert result.files["confusion.json"]["matrix"] == [[1, 2, 0], [0, 0, 0], [0, 0, 1]]
 
 
@@ -116,7 +117,7 @@ def test_compare_resumes_and_keeps_one_protocol(petl, job, tmp_path):
     flags = ["compare", *job, "--save", tmp_path]
     petl(flags, "--method", "linear")
     printed = petl(flags, "--method", "linear", "lora:2+bitfit")
-    assert "=== linear" not in printed and "=== lora:2+bitfit" in printed
+    assert "=== linear" not in printed and "=== lora-2+bitfit" in printed
     results = read_json(tmp_path / "compare.json")["results"]
     assert (
         results[0]["trainable"] == 99 and results[1]["top1"] == read_json(tmp_path / "lora-2+bitfit/eval.json")["top1"]

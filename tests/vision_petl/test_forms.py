@@ -36,7 +36,7 @@ def table(root, labels):
 def chosen(path, **settings):
     """Each side as `picture:label`."""
     *sides, _ = choose_pictures(Config(data_path=path, **{"val_ratio": 0} | settings))
-    pictures = [[records[index] for index in range(len(records or ()))] for records in sides]
+    pictures = [[side.records[index] for index in range(len(side.records))] if side else [] for side in sides]
     return [" ".join(f"{picture.media.stem}:{picture.label}" for picture in side) for side in pictures]
 
 
@@ -145,7 +145,7 @@ def test_the_samples_and_the_fingerprint_are_the_first_releases(bases, tmp_path,
 
 def test_a_quick_trial_may_miss_a_class(tmp_path):
     training, held_out, classes = choose_pictures(Config(data_path=table(tmp_path, "abcdefgh" * 3), max_samples=2))
-    assert {records[index].label for records in (training, held_out) for index in range(2)} == set(classes)
+    assert {side.records[index].label for side in (training, held_out) for index in range(2)} == set(classes)
 
 
 def test_each_source_has_its_loss_and_its_scores(petl, bases, photos, tmp_path):
