@@ -30,11 +30,17 @@ BySplit = dict[str | None, list[Share[T]]]
 
 
 def open_training(
-    config: DataSettings, reader: Reader[T], eval_reader: Reader[T] | None = None, *, ratio_is_fallback: bool = False
+    config: DataSettings,
+    reader: Reader[T],
+    eval_reader: Reader[T] | None = None,
+    *,
+    ratio_is_fallback: bool = False,
+    for_split: bool = False,
 ) -> tuple[Selection[T], Selection[T] | None]:
     """The training records, and the evaluation's: given, split off, or found beside them. Every rank must call this.
 
-    With `ratio_is_fallback`, --val-ratio counts only where there is no other evaluation data.
+    With `ratio_is_fallback`, --val-ratio counts only where there is no other evaluation data. `for_split` finds the
+    classes and groups of the training records in any case, for a caller's own `choose_validation`.
     """
     config.path("data_path")
     if config.val_ratio and config.eval_data_path and not ratio_is_fallback:
@@ -47,7 +53,7 @@ def open_training(
     beside = [entry for entry, held in zip(parts, is_held_out, strict=True) if held]
     may_split = bool(config.val_ratio) and not config.eval_data_path and not (ratio_is_fallback and beside)
 
-    found = _open([entry for entry in parts if entry not in beside], reader, config, for_split=may_split)
+    found = _open([entry for entry in parts if entry not in beside], reader, config, for_split=may_split or for_split)
     _warn_of_other_splits(found, {None, TRAIN, VALIDATION, TEST})
     if not (shares := found.get(None, []) + found.get(TRAIN, [])):
         raise InputError(f"{first_few([*map(str, config.data_paths)])} holds no training rows, only other splits")

@@ -43,7 +43,7 @@ class Labelled:
 
 def choose_pictures(config: Config) -> tuple[Labelled, Labelled | None, list[str]]:
     """The training pictures; the held-out ones: given, found beside them, or split off; and the classes."""
-    records, other = open_training(config, picture_reader(config), ratio_is_fallback=True)
+    records, other = open_training(config, picture_reader(config), ratio_is_fallback=True, for_split=config.validate)
     training, held_out = _labelled(records, config), _labelled(other, config) if other else None
     counts = training.counts()
     if config.max_samples and held_out:  # A few rows may miss some classes.

@@ -143,6 +143,12 @@ def test_the_samples_and_the_fingerprint_are_the_first_releases(bases, tmp_path,
     assert dataset.fingerprint == digest(digest(file_digest(path), []), sorted(expected))
 
 
+def test_validation_takes_a_fifth_of_each_class_also_beside_a_test_set(tmp_path):
+    data = table(tmp_path, "abcdefgh" * 5)
+    _, held_out, classes = choose_pictures(Config(data_path=data, eval_data_path=data, validate=True))
+    assert held_out.counts() == dict.fromkeys(classes, 1)
+
+
 def test_a_quick_trial_may_miss_a_class(tmp_path):
     training, held_out, classes = choose_pictures(Config(data_path=table(tmp_path, "abcdefgh" * 3), max_samples=2))
     assert {side.records[index].label for side in (training, held_out) for index in range(2)} == set(classes)
