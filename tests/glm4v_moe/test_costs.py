@@ -56,6 +56,7 @@ def test_the_lora_preset_on_one_node_moves_tokens_only(plan, real):
     assert 1.4 < found["per_step"]["flops"] / found["per_step"]["needed_flops"] < 1.5
 
 
+@pytest.mark.scale
 def test_plain_sharding_moves_what_was_counted_on_all_46_layers_of_the_release(plan, real):
     found = plan("--config", "lora", real, "--world-size", 8, AS_RELEASED)
     assert found["per_step"]["received_by_collective"]["all_gather"] == pytest.approx(1505 * GB, rel=0.005)

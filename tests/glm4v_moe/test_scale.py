@@ -138,6 +138,7 @@ def test_no_rank_holds_the_whole_model(base, tmp_path, layers, count):
     shutil.rmtree(tmp_path)
 
 
+@pytest.mark.scale
 def test_plan_equals_what_a_run_allocates(glm, job, tmp_path):
     variants = [
         ["--no-freeze-vision-encoder"],
