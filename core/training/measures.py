@@ -45,7 +45,8 @@ class Measure:
 
     def at(self, places: Sequence[int]) -> "Measure":
         columns = {name: getattr(self, name) for name in ("values", "weights", "classes", "predicted")}
-        return replace(self, **{name: own and [own[place] for place in places] for name, own in columns.items()})
+        picked: dict[str, Any] = {name: own and [own[place] for place in places] for name, own in columns.items()}
+        return replace(self, **picked)
 
     def score(self) -> float:
         return float(self.resampled(np.ones((1, len(self.values))))[0])
