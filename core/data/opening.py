@@ -51,9 +51,9 @@ def open_training(
         log.warning("%s is named like evaluation data, and is trained on as asked", config.data_path)
         parts, is_held_out = [(name, Part(part.path)) for name, part in parts], [False] * len(parts)
     beside = [entry for entry, held in zip(parts, is_held_out, strict=True) if held]
-    may_split = bool(config.val_ratio) and not config.eval_data_path and not (ratio_is_fallback and beside)
+    for_split |= bool(config.val_ratio) and not config.eval_data_path and not (ratio_is_fallback and beside)
 
-    found = _open([entry for entry in parts if entry not in beside], reader, config, for_split=may_split or for_split)
+    found = _open([entry for entry in parts if entry not in beside], reader, config, for_split=for_split)
     _warn_of_other_splits(found, {None, TRAIN, VALIDATION, TEST})
     if not (shares := found.get(None, []) + found.get(TRAIN, [])):
         raise InputError(f"{first_few([*map(str, config.data_paths)])} holds no training rows, only other splits")
@@ -66,7 +66,7 @@ def open_training(
     elif ratio_is_fallback or not config.val_ratio:
         held_out = _found_held_out(found, beside, eval_reader, config)
     if held_out is None and config.val_ratio:
-        if not may_split:  # What lay beside it had no labels.
+        if not for_split:  # What lay beside it had no labels.
             files = [File(s.file.rows, s.file.source, reader, config, for_split=True) for s in shares]
             training = Selection([replace(s, file=f) for s, f in zip(shares, files, strict=True)], training.problems)
         training, held_out = _split_off(training, config)
