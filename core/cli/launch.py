@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from tunebook.core.cli.rendezvous import all_nodes_present
 from tunebook.core.console import log, report
 from tunebook.core.environment import launched_as_rank, usable_cores
 from tunebook.core.errors import InputError, RunError
@@ -128,20 +129,21 @@ def launch(layout: Launch, arguments: Sequence[str]) -> int:
     if layout.nodes > 1:
         log.info("waiting up to %d s for all %d nodes to join at %s:%d", seconds, layout.nodes, address, port)
     try:
-        torchrun.main(
-            [
-                f"--nproc-per-node={layout.processes}",
-                f"--nnodes={layout.nodes}",
-                f"--node-rank={layout.node_rank}",
-                f"--master-addr={address}",
-                f"--master-port={port}",
-                f"--rdzv-conf=timeout={seconds}",
-                *_leave_stop_signals_to_us(),
-                "--no-python",
-                "--",
-                *(sys.executable, "-P", "-m", "tunebook", *arguments),
-            ]
-        )
+        with all_nodes_present(layout.nodes, layout.node_rank, address, port, seconds):
+            torchrun.main(
+                [
+                    f"--nproc-per-node={layout.processes}",
+                    f"--nnodes={layout.nodes}",
+                    f"--node-rank={layout.node_rank}",
+                    f"--master-addr={address}",
+                    f"--master-port={port}",
+                    f"--rdzv-conf=timeout={seconds}",
+                    *_leave_stop_signals_to_us(),
+                    "--no-python",
+                    "--",
+                    *(sys.executable, "-P", "-m", "tunebook", *arguments),
+                ]
+            )
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode > 0:
@@ -150,7 +152,7 @@ def launch(layout: Launch, arguments: Sequence[str]) -> int:
         return 128 - failure.exitcode
     except SignalException as error:
         return 128 + error.sigval
-    except DistError as error:
+    except (DistError, TimeoutError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise RunError(
             f"the {layout.nodes} node(s) did not meet at {address}:{port} ({reason}). Check MASTER_ADDR, MASTER_PORT, "
