@@ -21,7 +21,7 @@ def main() -> None:
     recipe = importlib.import_module(f"tunebook.recipes.{job['recipe']}.__main__")
     importlib.import_module(f"tunebook.recipes.{job['recipe']}.trainer")
     # Like the peers, it stops after the last step without saving.
-    saving = "save_then_evaluate" if hasattr(Run, "save_then_evaluate") else "save_if_due"  # in the release
+    saving = "save_then_evaluate" if hasattr(Run, "save_then_evaluate") else "save_if_due"  # in version 0.1.0
     mock.patch.object(Run, saving, lambda _, step, *__: step == job["steps"]).start()
     settings = {
         "load": inputs / "model",

@@ -103,17 +103,9 @@ class ModelSettings(Settings):
     """Train the parameters that match one of these patterns, whatever else freezes them."""
 
 
-READER_SETTINGS = (
-    *("more_data_paths", "more_eval_data_paths", "data_weights", "val_ratio", "max_samples"),
-    *("columns", "ignore_fields", "encoding", "unlabelled"),
-)
-
-
 @dataclass(frozen=True)
 class DataSettings(Settings):
     GROUP = "data", RUNNING
-    # Whether the recipe opens its data with a `Reader`. Otherwise it is refused the settings in READER_SETTINGS.
-    HAS_READER: ClassVar[bool] = False
 
     data_path: Annotated[Path | None, UsedBy("train", "predict", "check", "plan")] = None
     """The training data, or the input of `predict`: files, folders, globs, or hf://owner/name:subset:split."""
@@ -156,12 +148,6 @@ class DataSettings(Settings):
             raise InputError(
                 f"--encoding {self.encoding} is not one that Python knows, such as cp1252 or gbk"
             ) from None
-        for name in () if self.HAS_READER else READER_SETTINGS:
-            # A recipe may have a setting of its own under that name.
-            owner = next(each for each in type(self).__mro__ if name in vars(each))
-            if owner is DataSettings and getattr(self, name):
-                wanted = f"several values of {flag(name[5:-1])}" if name.startswith("more_") else flag(name)
-                raise InputError(f"this recipe does not take {wanted}, since it opens its data without a `Reader`")
 
     @property
     def data_paths(self) -> tuple[Path, ...]:

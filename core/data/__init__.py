@@ -1,7 +1,7 @@
 """From users' files to rows, and from rows to the samples of step n."""
 
 from tunebook.core.data.batches import Batches, evaluation_batches
-from tunebook.core.data.check import SUPERVISED_MARKS, check_data, check_records, collecting
+from tunebook.core.data.check import SUPERVISED_MARKS, check_records, collecting
 from tunebook.core.data.documents import DocumentPage
 from tunebook.core.data.feature_cache import FeatureCache
 from tunebook.core.data.fields import Fields, LeftOut
@@ -18,11 +18,9 @@ from tunebook.core.data.images import (
     media_digest,
     pages_of,
 )
-from tunebook.core.data.memory import began_in_first_release
 from tunebook.core.data.opening import open_evaluation, open_inputs, open_training
 from tunebook.core.data.reader import Reader
-from tunebook.core.data.records import Records
-from tunebook.core.data.rows import Row, Rows, Unlabelled, as_text, image_rows, open_rows, text_field
+from tunebook.core.data.rows import Row, Rows, Unlabelled, as_text, image_rows, open_rows
 from tunebook.core.data.samples import Batch, MicroBatch, Sample, note_losses
 from tunebook.core.data.selection import Selection
 from tunebook.core.data.splits import Part, metadata_file, split_folders, split_of
@@ -30,10 +28,10 @@ from tunebook.core.data.tables import arrow_files
 from tunebook.core.data.text_files import read_text
 
 __all__ = [
-    "Batches", "evaluation_batches", "SUPERVISED_MARKS", "check_data", "FeatureCache", "lower_keys", "Media",
-    "files_under", "find_media", "image_size", "is_image", "is_stray", "load_image", "media_digest", "Records", "Row",
-    "Rows", "as_text", "image_rows", "open_rows", "text_field", "MicroBatch", "Sample", "arrow_files", "read_text",
-    "Reader", "Fields", "LeftOut", "Unlabelled", "Part", "metadata_file", "split_folders", "split_of", "Selection",
-    "open_training", "open_evaluation", "open_inputs", "check_records", "collecting", "note_losses",
-    "began_in_first_release", "Batch", "DocumentPage", "pages_of", "choose_validation",
+    "Batches", "evaluation_batches", "SUPERVISED_MARKS", "FeatureCache", "lower_keys", "Media", "files_under",
+    "find_media", "image_size", "is_image", "is_stray", "load_image", "media_digest", "Row", "Rows", "as_text",
+    "image_rows", "open_rows", "MicroBatch", "Sample", "arrow_files", "read_text", "Reader", "Fields", "LeftOut",
+    "Unlabelled", "Part", "metadata_file", "split_folders", "split_of", "Selection", "open_training", "open_evaluation",
+    "open_inputs", "check_records", "collecting", "note_losses", "Batch", "DocumentPage", "pages_of",
+    "choose_validation",
 ]  # fmt: skip

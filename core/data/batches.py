@@ -10,9 +10,9 @@ from typing import Generic
 import numpy as np
 
 from tunebook.core.console import log, track
+from tunebook.core.data.bad_rows import stop_for_bad_rows
 from tunebook.core.data.costs import sample_costs
 from tunebook.core.data.memory import note_failed
-from tunebook.core.data.records import stop_for_bad_rows
 from tunebook.core.data.samples import Batch, Dataset, MicroBatch, S, Sources
 from tunebook.core.data.sampling import Limits, MixedOrder, Order, assign_to_ranks, pack
 from tunebook.core.data.workers import load_ahead
@@ -188,7 +188,6 @@ class Batches(Generic[S]):
             samples=totals["samples"],
             tokens=totals["tokens"],
             count=totals["count"],
-            ends_epoch=step % self.order.steps_per_epoch == 0,
             fill=100 * totals["tokens"] / room if room else None,
             sources=self.sources.names if self.sources and len(self.sources.names) > 1 else (),
             copies=self._copies,

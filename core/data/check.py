@@ -36,24 +36,6 @@ class Inspectable(Dataset[S], Protocol[S]):
         """The sample's id, and a digest of what the model is asked."""
 
 
-def check_data(config: C, open_dataset: Callable[[C, Path, bool], Inspectable[Any]]) -> None:
-    """`open_dataset` takes the config, a path, and whether that is training data."""
-    if not (config.data_path or config.eval_data_path):
-        raise InputError("check needs --data-path or --eval-data-path")
-    config = collecting(config)
-    problems: list[str] = []
-    contents = []
-    for path, training in ((config.data_path, True), (config.eval_data_path, False)):
-        if path:
-            dataset = open_dataset(config, path, training)
-            problems += dataset.problems
-            contents.append(_inspect(dataset, path, problems))
-
-    if len(contents) == 2:
-        _warn_of_repeats(*contents)
-    _conclude(problems)
-
-
 def collecting(config: C) -> C:
     """For `check`: the data neither stops at its bad rows nor skips them, and keeps them in `problems`."""
     return dataclasses.replace(config, on_bad_row="collect")  # type: ignore[arg-type]
@@ -121,10 +103,7 @@ def _conclude(problems: list[str]) -> None:
 
 
 def _inspect(
-    dataset: Inspectable[Any],
-    path: Path,
-    problems: list[str],
-    warnings_of: Callable[[Any], Iterable[str]] = lambda _: (),
+    dataset: Inspectable[Any], path: Path, problems: list[str], warnings_of: Callable[[Any], Iterable[str]]
 ) -> dict[str, str]:
     """Logs a summary, adds to `problems`, and returns the samples' ids by digest."""
     lengths, shown, notes, ids = [], list[str](), Counter[str](), {}

@@ -13,9 +13,9 @@ from tunebook.core.seeds import seeded
 SEED = 42  # not --seed, so that runs with different seeds are scored on the same rows
 
 
-def choose_validation(records: Selection[Any], ratio: float, seed: int = SEED, *, grouped: bool = True) -> list[int]:
+def choose_validation(records: Selection[Any], ratio: float, seed: int = SEED) -> list[int]:
     """Indices of about `ratio` of each class, or without classes of each source. Each keeps something to train on."""
-    strata, leaders = _strata_and_leaders(records, grouped)
+    strata, leaders = _strata_and_leaders(records)
     groups: dict[int, list[int]] = defaultdict(list)
     for index, leader in enumerate(leaders):
         groups[leader].append(index)
@@ -40,7 +40,7 @@ def choose_validation(records: Selection[Any], ratio: float, seed: int = SEED, *
     return sorted(chosen)
 
 
-def _strata_and_leaders(records: Selection[Any], grouped: bool) -> tuple[list[str], list[int]]:
+def _strata_and_leaders(records: Selection[Any]) -> tuple[list[str], list[int]]:
     """For each record: its stratum, and the first record of its group."""
     strata, parents = [""] * len(records), list(range(len(records)))
     first_with: dict[int, int] = {}
@@ -59,7 +59,7 @@ def _strata_and_leaders(records: Selection[Any], grouped: bool) -> tuple[list[st
         for name, rows in file.survey.strata.items():
             for index in (found := indices[rows])[found >= 0].tolist():
                 strata[index] = name if file.reader.stratum or len(records.sources.names) == 1 else file.source
-        pairs = np.array(file.survey.shares if grouped else (), dtype=np.int64).reshape(-1, 2)
+        pairs = np.array(file.survey.shares, dtype=np.int64).reshape(-1, 2)
         for index, key in zip(indices[pairs[:, 0]].tolist(), pairs[:, 1].tolist(), strict=True):
             if index >= 0:
                 first, second = sorted(map(leader, (index, first_with.setdefault(key, index))))

@@ -19,13 +19,15 @@ from PIL import ExifTags, Image, ImageOps
 
 from tunebook.core.data import documents
 from tunebook.core.data.documents import DocumentPage
-from tunebook.core.data.memory import began_in_first_release
 from tunebook.core.errors import BadRow
 
 MAX_PIXELS = 150_000_000  # an A3 page at 600 dpi has 70 million
 DEFAULT_DPI = 144.0
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
-HEIC_SUFFIXES, HEIC_MARK = (".heic", ".heif"), re.compile(rb"....ftyp(hei|hev|mif1|msf1)(?!.{0,24}avif)", re.DOTALL)
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"),
+    *(".heic", ".heif"),
+)
+HEIC_MARK = re.compile(rb"....ftyp(hei|hev|mif1|msf1)(?!.{0,24}avif)", re.DOTALL)
 STRAY_NAMES = ("thumbs.db", "desktop.ini", "__macosx")
 OTHER_KINDS = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "an office document or an archive",
@@ -114,9 +116,8 @@ def with_page(media: Media, page: Any) -> Media:
 
 
 def require_one_page(media: Media) -> None:
-    """So that a PDF without its page shows before step 1. A run of version 0.1.0 must keep its samples."""
-    is_checking = not (_missing_allowed.get() or began_in_first_release())
-    if is_checking and isinstance(media, Path) and media.suffix.lower() == ".pdf":
+    """So that a PDF without its page shows before step 1."""
+    if not _missing_allowed.get() and isinstance(media, Path) and media.suffix.lower() == ".pdf":
         documents.place_of(media, None, documents.page_count(media) or 1)
 
 
@@ -192,9 +193,7 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 
 def is_image(path: Path) -> bool:
-    """Version 0.1.0 left HEIC photos out of a folder, and its runs must keep their samples."""
-    suffix = path.suffix.lower()
-    return suffix in IMAGE_SUFFIXES or (suffix in HEIC_SUFFIXES and not began_in_first_release())
+    return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 @contextmanager

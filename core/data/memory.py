@@ -30,7 +30,6 @@ class DataMemory:
     failed: list[str] = field(default_factory=list)
     # By the records' fingerprint and the ratio: those that were split off.
     validation: dict[str, list[int]] = field(default_factory=dict)
-    of_first_release: bool = False  # which took no notice of splits, and split by --seed
 
     def __post_init__(self) -> None:
         self.opened: set[str] = set()  # by this job
@@ -53,10 +52,6 @@ def remembering(memory: DataMemory) -> Iterator[None]:
 def note_failed(problems: Iterable[str]) -> None:
     if memory := _current.get():
         memory.failed = [*dict.fromkeys([*memory.failed, *problems])][-MOST_FAILED:]
-
-
-def began_in_first_release() -> bool:
-    return bool((memory := _current.get()) and memory.of_first_release)
 
 
 def validation_rows(

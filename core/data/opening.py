@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,13 +11,13 @@ import numpy as np
 
 from tunebook.core.console import log
 from tunebook.core.data import memory
+from tunebook.core.data.bad_rows import apply_policy
 from tunebook.core.data.compressed import plain_name, unpacked
 from tunebook.core.data.fields import Naming
-from tunebook.core.data.holdout import SEED, choose_validation
+from tunebook.core.data.holdout import choose_validation
 from tunebook.core.data.hub import data_set_parts
 from tunebook.core.data.images import files_under, is_image
 from tunebook.core.data.reader import Reader
-from tunebook.core.data.records import apply_policy
 from tunebook.core.data.rows import Rows, Unlabelled, open_rows
 from tunebook.core.data.selection import File, Selection, Share
 from tunebook.core.data.splits import TEST, TRAIN, VALIDATION, Part, find_parts, split_of
@@ -100,12 +101,12 @@ def open_inputs(config: DataSettings, reader: Reader[T], rows: Rows | None = Non
 
 
 def _find(paths: Sequence[Path], reader: Reader[Any]) -> Parts:
-    named_splits, found = not memory.began_in_first_release(), []
+    found = []
     for name, path in zip(_source_names(paths), paths, strict=True):
         parts = data_set_parts(path, reader.find_parts)
         if parts is None:
-            parts = find_parts(path, reader.find_parts, named_splits=named_splits)
-            own = split_of(path.name) if path.exists() and named_splits else None
+            parts = find_parts(path, reader.find_parts)
+            own = split_of(path.name) if path.exists() else None
             parts = [Part(part.path, part.split or own) if len(parts) == 1 else part for part in parts]
         found += [(name, part) for part in parts]
     counts = Counter(part.path.resolve() for _, part in found)
@@ -155,9 +156,6 @@ def _open(parts: Parts, reader: Reader[T], config: DataSettings, *, for_split: b
     for name, part in parts:
         file = File(_rows(part.path, reader, config), name, reader, config, for_split=for_split)
         splits = {split: np.sort(rows) for split, rows in file.survey.splits.items()}
-        if splits.keys() - {TRAIN} and memory.began_in_first_release():
-            log.warning("this run began before splits were honoured, and goes on with every row of %s", part.path)
-            splits = {}
         rest = np.delete(np.arange(len(file.rows)), np.concatenate([np.zeros(0, int), *splits.values()]))
         default = TRAIN if part.split is None and TRAIN in splits else part.split
         if len(rest) or not splits:
@@ -216,11 +214,7 @@ def _select(shares: list[Share[T]], config: DataSettings, purpose: str) -> Selec
 
 
 def _split_off(records: Selection[T], config: DataSettings) -> tuple[Selection[T], Selection[T] | None]:
-    def choose() -> list[int]:
-        if memory.began_in_first_release():
-            return choose_validation(records, config.val_ratio, config.seed, grouped=False)
-        return choose_validation(records, config.val_ratio, SEED)
-
+    choose = partial(choose_validation, records, config.val_ratio)
     chosen = memory.validation_rows(records.fingerprint, config.val_ratio, choose, records.where)
     if not chosen:
         log.warning("--val-ratio splits off nothing: the rows are too few, or all share an image or a passage")

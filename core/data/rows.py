@@ -210,14 +210,6 @@ def _is_json_lines(path: Path) -> bool:
     return first.rstrip().endswith(b"}") or (second.startswith(b"{") and second.rstrip().endswith(b"}"))
 
 
-def text_field(row: Row, *names: str) -> str | None:
-    """The first of these fields that the row has, as text. Numbers and booleans count, as they are written."""
-    for name in names:
-        if name in row:
-            return as_text(row[name], name)
-    return None
-
-
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, formats.WrittenNumber):
         return value.text

@@ -89,7 +89,6 @@ class Batch(Generic[S]):
     samples: int
     tokens: int
     count: int
-    ends_epoch: bool
     # Under a limit in tokens: the percentage of all ranks' micro-batches that samples fill.
     fill: float | None = None
     sources: Sequence[str] = ()  # their names, if there are several

@@ -13,7 +13,6 @@ from tunebook.core.data.fields import Fields, Naming
 from tunebook.core.data.images import allowing_missing_media
 from tunebook.core.data.memory import rows_to_leave_out
 from tunebook.core.data.reader import Reader
-from tunebook.core.data.records import Records
 from tunebook.core.data.rows import Rows
 from tunebook.core.data.samples import Sources
 from tunebook.core.data.survey import survey_rows, take_split
@@ -77,7 +76,7 @@ class Share(Generic[T]):
         return self.rows[np.isin(self.rows, self.file.kept, kind="table")]
 
 
-class Selection(Records[T]):
+class Selection(Generic[T]):
     """`positions` number its records among all its files' usable rows, which `whole_fingerprint` covers."""
 
     def __init__(self, shares: Sequence[Share[T]], problems: list[str]) -> None:
@@ -133,6 +132,7 @@ class Selection(Records[T]):
 
     @contextmanager
     def naming_row(self, index: int) -> Iterator[None]:
+        """Puts the file and the row in front of a `BadRow` raised inside."""
         try:
             yield
         except BadRow as error:

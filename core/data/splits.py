@@ -52,16 +52,16 @@ def split_folders(folder: Path) -> list[Part]:
     return [part for part in parts if part.split] if any(part.split == TRAIN for part in parts) else []
 
 
-def find_parts(path: Path, find_own: FindParts, *, named_splits: bool = True) -> list[Part]:
-    """`path` is a file, a folder or a glob. Without `named_splits`, folders are read as version 0.1.0 read them."""
+def find_parts(path: Path, find_own: FindParts) -> list[Part]:
+    """`path` is a file, a folder or a glob."""
     if not path.exists():
         matches = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
         if not (matches := [match for match in matches if not is_stray(match)]):
             raise InputError(f"{path}: no such file or folder")
         return [part for match in matches for part in _named(find_parts(match, find_own), _below_fixed(path, match))]
-    if not path.is_dir() or (path / "state.json").is_file() or (not named_splits and any(path.glob("*.parquet"))):
+    if not path.is_dir() or (path / "state.json").is_file():
         return [Part(path)]
-    if named_splits and (metadata := metadata_file(path)):
+    if metadata := metadata_file(path):
         return [Part(metadata)]
     if (own := find_own(path)) is not None:
         return own

@@ -1,6 +1,6 @@
 """The run that a command would continue: in its folder, at --train-url, or in both."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,10 @@ class EarlierRun:
         self.args = [*self._args.values()][-self._bucket_is_ahead] if self._args else None
 
         remembered = self._read_memory() if self.args else {}
-        self.memory = DataMemory(**{key: value for key, value in remembered.items() if key != "format_version"})
+        self.memory = DataMemory(
+            **{each.name: remembered[each.name] for each in fields(DataMemory) if each.name in remembered}
+        )
         if self.args and not remembered:  # Version 0.1.0 wrote none.
-            self.memory.of_first_release = True
             self.memory.none_left_out = self.args["settings"]["on_bad_row"] == "stop"
         self._written: list[str] | None = None
 

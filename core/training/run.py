@@ -234,24 +234,23 @@ class Run:
 
     def save_then_evaluate(self, step: int, evaluate: Callable[[], Evaluation | None]) -> bool:
         """Does each if it is due, saving first because an evaluation may fail. Returns whether to stop here."""
-        if self.evaluation_due(step):
+        if self._evaluation_due(step):
             self._started.saver.save_if_due(step)
             self.evaluate_if_due(step, evaluate)
         return self.save_if_due(step)
 
     def evaluate_if_due(self, step: int, evaluate: Callable[[], Evaluation | None]) -> None:
-        if self.evaluation_due(step) and (evaluation := evaluate()):
+        if self._evaluation_due(step) and (evaluation := evaluate()):
             self.log_evaluation(step, evaluation)
 
-    def evaluation_due(self, step: int, also: bool = False) -> bool:
-        """For step 0 and each trained step. `also` adds a recipe's own occasion."""
+    def _evaluation_due(self, step: int) -> bool:
         if step in self._started.metrics.evaluations:
             return False
         if step == 0:
             return self._config.eval_first
         if step == self._described.total_steps:
             return self._config.export_best is not None  # Otherwise the final evaluation covers it.
-        return also or any(step % interval == 0 for interval in self._described.steps_per_evaluation)
+        return any(step % interval == 0 for interval in self._described.steps_per_evaluation)
 
     def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
         if step == 0 and evaluation.measures and ranks.is_main():

@@ -18,7 +18,7 @@ from tunebook.core.language_settings import LanguageConfig
 from tunebook.core.model.parallel import compute_device
 from tunebook.core.training.evaluation import evaluating
 from tunebook.core.vlm.context_parallel import context_of
-from tunebook.core.vlm.decoding import Generated, ScoreFilter, generate
+from tunebook.core.vlm.decoding import Generated, generate
 from tunebook.core.vlm.loss import next_token_loss
 from tunebook.core.vlm.parts import Loaded
 from tunebook.core.vlm.pictures import Pictures
@@ -38,7 +38,6 @@ def generate_and_score(
     describe: Callable[[TextSample, Generated], Row],
     *,
     stop_tokens: Collection[int],
-    score_filter: ScoreFilter | None = None,
     scored: bool = True,
     most_generated: int | None = None,
     generator: Callable[..., Sequence[Generated]] = generate,
@@ -49,9 +48,7 @@ def generate_and_score(
     `generator` has the arguments of `generate`. Every rank must call this.
     """
     model, dtype = loaded.model, loaded.dtype
-    answer = partial(
-        generator, model, stop_tokens=stop_tokens, max_new_tokens=config.max_new_tokens, score_filter=score_filter
-    )
+    answer = partial(generator, model, stop_tokens=stop_tokens, max_new_tokens=config.max_new_tokens)
     # The same in every run, so that scores compare. RandomState's stream is frozen.
     shuffled = np.random.RandomState(0).permutation(len(dataset)).tolist()
     chosen = shuffled[:most_generated]

@@ -20,7 +20,6 @@ SHAPING = (
 class Config(PreferenceSettings, LanguageConfig):
     USUAL_CHECKPOINTS = ("deepseek-ai/DeepSeek-OCR-2", "deepseek-community/DeepSeek-OCR-2")
     MODEL_TYPES = ("deepseek_ocr2", "deepseek_vl_v2")  # transformers' layout, and the published one
-    HAS_READER = True
     INHERITED = (*SHAPING, "layout_as")
     SCORING = (*SHAPING, "eval_generate")  # --layout-as shows in the data's fingerprint
     OWN_VERBS: ClassVar = {"pairs": "predict"}

@@ -53,5 +53,5 @@ def _draw(text: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont) -> Imag
 def suggest_next(config: Config) -> None:
     data, recipe = config.path("data_path").parent, Path(__file__).parent
     show_command("Next, see whether training helped", recipe, ["diff", config.save])
-    documents = data / "inbox" if (data / "inbox").is_dir() else data / "images" / "test-0.png"  # in version 0.1.0
+    documents = data / "inbox" if (data / "inbox").is_dir() else data / "images" / "test-0.png"  # Older runs lack it.
     show_command("Then turn documents into Markdown", recipe, ["predict", "--load", config.save, "--images", documents])

@@ -13,7 +13,6 @@ from tunebook.core.data import (
     LeftOut,
     Media,
     as_text,
-    began_in_first_release,
     find_media,
     image_size,
     is_image,
@@ -101,11 +100,7 @@ def _from_columns(fields: Fields, *, takes_pairs: bool) -> Content:
 
 def _take_rejected(fields: Fields, text: str | None, takes_pairs: bool) -> Rejected | None:
     """A column of that name may also say whether a scan was rejected. Then it is left to be listed."""
-    if (
-        str(fields.get("rejected")).lower() in SWITCHES
-        or began_in_first_release()
-        or not (found := take_rejected(fields))
-    ):
+    if str(fields.get("rejected")).lower() in SWITCHES or not (found := take_rejected(fields)):
         return None
     if not takes_pairs:
         advice = f"To train on the chosen text alone, pass --ignore-fields {found.name}"

@@ -14,7 +14,6 @@ READING = UsedBy("train", "eval", "predict", "check", "plan")
 class Config(PreferenceSettings, LanguageConfig):
     USUAL_CHECKPOINTS = ("zai-org/GLM-4.5V", "zai-org/GLM-4.6V-Flash")
     MODEL_TYPES = ("glm4v_moe", "glm4v")
-    HAS_READER = True
     INHERITED = (
         *("thinking", "system", "max_new_tokens"),
         *("min_pixels", "max_pixels", "dpi", "video_fps", "video_max_frames"),

@@ -156,7 +156,6 @@ def _media_of(conversation: Conversation) -> list[tuple[Any, ...]]:
 
 
 def _cache_kind(kind: str, view: View | None) -> str:
-    kind = "video by time" if kind == "video" else kind  # Older entries have frames that were chosen by number.
     return digest(kind, asdict(view) | {"frames": [*map(media_digest, view.frames)]}) if view else kind
 
 

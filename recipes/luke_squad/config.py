@@ -23,7 +23,6 @@ class Config(RunConfig):
         *("entities", "max_entities", "squad_version", "no_answer_threshold", "language"),
     )
     INHERITED = (*SCORING, "plain")
-    HAS_READER = True
     RESULT_FILES = ("predictions.json", "nbest.json", "null_odds.json")
     SCORES: ClassVar = {"f1": "max", "exact_match": "max"}
     MICRO_BATCH_CAP = 16

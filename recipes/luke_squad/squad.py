@@ -9,11 +9,9 @@ from pathlib import Path
 from tunebook.core import BadRow, InputError, digest, first_few, log
 from tunebook.core.data import (
     Fields,
-    LeftOut,
     Reader,
     Rows,
     Selection,
-    began_in_first_release,
     lower_keys,
     open_inputs,
     open_rows,
@@ -50,23 +48,18 @@ class Question:
 
 def question_reader(config: Config, need: Need) -> Reader[Question]:
     renamed = lower_keys(dict(entry.split("=") for entry in config.columns))
-    # That version skipped the rows whose answers need mending, and its run must keep its samples.
-    mends = not (need == "offsets" and began_in_first_release())
 
     def parse(fields: Fields) -> Question:
         try:
-            question = _question(fields, need)
+            return _question(fields, need)
         except BadRow as error:
             raise BadRow(f"{error} (id {fields['id']})" if "id" in fields else str(error)) from None
-        if fields.notes and not mends:
-            raise LeftOut("this run began with a version that could not use their answers")
-        return question
 
     return Reader(
         parse=parse,
         open=lambda path: flattened(open_rows(path, [*COLUMNS, *renamed], encoding=config.encoding), renamed),
         shares=lambda question: [question.context],
-        purpose=f"{need} {mends}",
+        purpose=need,
     )
 
 

@@ -8,7 +8,6 @@ from tunebook.core import first_few, log
 from tunebook.core.data import (
     Part,
     Row,
-    began_in_first_release,
     files_under,
     is_image,
     is_stray,
@@ -55,8 +54,6 @@ def find_unlabelled(folder: Path) -> list[Part] | None:
 
 def describer(root: Path, folders: list[Path]) -> Callable[[Path], Row]:
     """Gives a picture in these class folders its label, and its split if its path names one."""
-    if began_in_first_release():
-        return lambda image: {"label": image.relative_to(root).parts[0]}
     names = {folder.name for folder in folders}
     are_all_splits = all(map(plain_split, names))
     by_stem = {split_of(file.stem) for folder in folders for file in files_under(folder) if is_image(file)}
@@ -106,7 +103,7 @@ def _has_labels(entry: Path) -> bool:
 def _choose(entries: list[Path], split: str) -> list[Path]:
     usual = [entry for name in USUAL_NAMES[split] for entry in entries if entry.name.lower() == name]
     usual = [entry for entry in usual if _has_labels(entry)]
-    if usual or began_in_first_release():  # That version knew no other names.
+    if usual:
         return usual[:1]
     lists = [
         entry
@@ -128,8 +125,6 @@ def _are_splits(splits: dict[str, list[Path]], entries: list[Path]) -> bool:
 
 def _labels_in(folder: Path) -> list[Path]:
     """Its tables, or else the folder itself."""
-    if began_in_first_release():
-        return [folder]
     if metadata := metadata_file(folder):
         return [metadata]
     inner, tables = picture_folders(folder), _tables(folder)

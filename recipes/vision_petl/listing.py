@@ -14,7 +14,6 @@ from tunebook.core.data import (
     Rows,
     Unlabelled,
     arrow_files,
-    began_in_first_release,
     files_under,
     find_media,
     image_rows,
@@ -51,8 +50,6 @@ class Picture:
 
 
 def picture_reader(config: Config, *, labelled: bool = True) -> Reader[Picture]:
-    # A run of that version must keep its samples, so its rows are taken as they were then.
-    is_strict = labelled and not began_in_first_release()
     columns = (*IMAGE_COLUMNS, *LABEL_COLUMNS, *lower_keys(dict(entry.split("=") for entry in config.columns)))
 
     def parse(fields: Fields) -> Picture:
@@ -60,10 +57,10 @@ def picture_reader(config: Config, *, labelled: bool = True) -> Reader[Picture]:
             raise _lacking("image", fields)
         name = image if isinstance(image, str) and not image.startswith("data:") else None
         labels = take_labels(fields, name, is_strict=labelled) if config.multi_label else None
-        label = take_label(fields, name, is_strict=is_strict) if labels is None else ";".join(sorted(labels))
+        label = take_label(fields, name, is_strict=labelled) if labels is None else ";".join(sorted(labels))
         if labelled and label is None:
             raise _lacking("label", fields)
-        if is_strict:
+        if labelled:
             _refuse_unread_fields(fields)
         return Picture(find_media(image, fields.folder), label, name, labels)
 
@@ -84,7 +81,7 @@ def picture_reader(config: Config, *, labelled: bool = True) -> Reader[Picture]:
         # `check` would look at a picture without its white level, and call it nearly black.
         shares=lambda picture: [media_digest(picture.media) if config.white_level else picture.media],
         stratum=lambda picture: picture.label or "",
-        purpose=f"{labelled} {is_strict}" + " multi-label" * config.multi_label,
+        purpose=f"labelled: {labelled}" + " multi-label" * config.multi_label,
     )
 
 

@@ -11,7 +11,6 @@ import torch
 from tunebook.core import InputError, first_few, log, seeded
 from tunebook.core.data import (
     Selection,
-    began_in_first_release,
     choose_validation,
     image_rows,
     media_digest,
@@ -48,7 +47,7 @@ def choose_pictures(config: Config) -> tuple[Labelled, Labelled | None, list[str
     counts = training.counts()
     if config.max_samples and held_out:  # A few rows may miss some classes.
         counts.update(dict.fromkeys(held_out.counts(), 0))
-    class_of = {label: label for label in counts} if began_in_first_release() else merge_spellings(counts)
+    class_of = merge_spellings(counts)
     classes = in_order(class_of.values())
     if len(classes) == 1 and not config.multi_label:
         problem = f"{records.path} has only the class {classes[0]}; a classifier needs two or more"
@@ -134,7 +133,7 @@ def _with_one_label(records: Selection[Picture], config: Config) -> Labelled:
         if len(rows) > 1 and len(own := {normalised(labels[index]) for index in rows}) > 1:
             faults |= dict.fromkeys(rows, f"{path} is listed with the labels {first_few(sorted(own))}")
     labelled = Labelled(records, [(label,) for label in labels])
-    if not faults or began_in_first_release():
+    if not faults:
         return labelled
 
     problems = [f"{records.where(index)}: {faults[index]}. {ONE_LABEL}" for index in sorted(faults)]

@@ -2,14 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tunebook import compat
-
 if TYPE_CHECKING:
     from tunebook.core.cli.api import InputError, RunError, load, train
 
 __all__ = ["InputError", "RunError", "load", "train"]
-
-compat.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,6 @@ from PIL import Image
 from tests.documents import write_encrypted_pdf, write_heic, write_pages, write_plain_pdf
 from tunebook.core import BadRow
 from tunebook.core.data import Fields, find_media, image_size, is_image, load_image, media_digest, pages_of
-from tunebook.core.data.memory import DataMemory, remembering
 from tunebook.core.data.survey import share_key
 from tunebook.core.vlm import read_conversation
 
@@ -108,8 +107,6 @@ def test_a_heic_photo_is_upright(tmp_path):
     assert image_size(photo) == (48, 80) and is_image(photo)
     assert np.abs(np.asarray(load_image(photo), float) - np.asarray(page(0).rotate(-90, expand=True))).mean() < 6
     assert ".heic" not in Image.registered_extensions()
-    with remembering(DataMemory(of_first_release=True)):
-        assert not is_image(photo)
     photo.write_bytes(photo.read_bytes()[:-40])
     with pytest.raises(BadRow, match="is broken"):
         load_image(photo)

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.helpers import noise, write_lines
-from tunebook.core.data import formats, images
-from tunebook.core.data.records import Records
+from tunebook.core import RunConfig
+from tunebook.core.data import Reader, formats, images, open_inputs
 from tunebook.core.data.rows import open_rows
 from tunebook.core.errors import BadRow, InputError
 from tunebook.core.vlm.conversations import parse_conversation
@@ -80,7 +80,7 @@ def test_csv_in_any_form(tmp_path_factory, rows, delimiter, encoding, ending, ti
 def test_bad_files_name_the_place_and_the_cause(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=cause):
-        Records(open_rows(tmp_path / name, ["a", "b"]), dict, "stop")
+        open_inputs(RunConfig(data_path=tmp_path / name), Reader(parse=dict, columns=["a", "b"]))
 
 
 @pytest.mark.parametrize("array", [False, True])
@@ -88,7 +88,7 @@ def test_large_files_are_indexed_not_held(tmp_path, array):
     rows, path = [{"n": n, "text": "x" * 4000} for n in range(20_000)], tmp_path / "large.json"
     path.write_text(json.dumps(rows)) if array else write_lines(path, rows)
     tracemalloc.start()
-    records = Records(open_rows(path), dict, "stop")
+    records = open_inputs(RunConfig(data_path=path), Reader(parse=dict))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert records[7777] == rows[7777] and peak < path.stat().st_size / 8

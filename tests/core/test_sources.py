@@ -21,21 +21,19 @@ from tunebook.core.cli.parse import parse
 from tunebook.core.data import (
     LeftOut,
     Reader,
-    Records,
     find_media,
     load_image,
     open_evaluation,
     open_inputs,
-    open_rows,
     open_training,
     survey,
 )
 from tunebook.core.data.sampling import MixedOrder
+from tunebook.core.files import digest, file_digest
 
 
 @dataclass(frozen=True)
 class Config(RunConfig):
-    HAS_READER = True
     tags: tuple[str, ...] = ()
 
 
@@ -57,8 +55,8 @@ def parse_row(row):
 READER = Reader(parse=parse_row, columns=["text", "image"], shares=lambda record: record[1])
 
 
-def configure(*flags, config_type=Config):
-    return parse(config_type, ["train", "check"], ["check", *map(str, flags)], ROOT / "recipes/luke_squad")[1]
+def configure(*flags):
+    return parse(Config, ["train", "check"], ["check", *map(str, flags)], ROOT / "recipes/luke_squad")[1]
 
 
 def texts(records):
@@ -78,11 +76,10 @@ def write(path, *values, **fields):
     return write_lines(path, rows)
 
 
-def test_a_clean_file_has_the_fingerprint_that_records_give_it(tmp_path):
+def test_a_files_fingerprint_is_the_one_that_stored_runs_have(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [{"text": "a"}, {}, {"text": "b"}])
     records, _ = open_training(configure("--data-path", path, "--on-bad-row", "skip"), READER)
-    plain = Records(open_rows(path), lambda row: row.get("text") or parse_row(survey.Fields(row, tmp_path)), "skip")
-    assert records.fingerprint == plain.fingerprint and [records.id(0), records.id(1)] == ["1", "3"]
+    assert records.fingerprint == digest(file_digest(path), [1]) and [records.id(0), records.id(1)] == ["1", "3"]
 
 
 def test_files_globs_and_repeated_flags_all_count(tmp_path):
@@ -95,8 +92,6 @@ def test_files_globs_and_repeated_flags_all_count(tmp_path):
     assert configure("--config", tmp_path / "job.yaml", "--data_path", second).data_paths == (second,)
     with pytest.raises(InputError, match="would be read twice"):
         opened(second, tmp_path / "more")
-    with pytest.raises(InputError, match="does not take several values of --data-path"):
-        configure("--data-path", first, second, config_type=RunConfig)
 
 
 def test_any_other_repeated_flag_is_named(capsys):

@@ -74,9 +74,7 @@ def test_dealing_balances_cost():
 def make_step(model, dtype=torch.float32, blocks=(), **settings):
     config = RunConfig(**{"lr": 0.1, "lr_schedule": "constant", "warmup_ratio": 0} | settings)
     step = TrainStep(model, build_optimizer(model, config, dtype), config, 100, dtype, blocks=blocks)
-    return step, lambda loss, number=1: step(
-        Batch(number, [MicroBatch([])], 1, 1, 1, ends_epoch=False), lambda _: loss()
-    )
+    return step, lambda loss, number=1: step(Batch(number, [MicroBatch([])], 1, 1, 1), lambda _: loss())
 
 
 def test_no_decay_on_norms_and_biases():

@@ -7,7 +7,6 @@ import pytest
 from tests.helpers import read_json, read_lines, steps, write_lines
 from tunebook.core import InputError
 from tunebook.core.data import open_training
-from tunebook.core.data.memory import DataMemory, remembering
 from tunebook.recipes.luke_squad.config import Config
 from tunebook.recipes.luke_squad.squad import question_reader
 
@@ -81,12 +80,6 @@ def test_unanswerable_and_bad_rows(tmp_path, fields, problem):
             read(path)
     else:
         assert read(path) == [([], None)]
-
-
-def test_a_run_of_the_first_release_keeps_leaving_out_what_it_skipped(tmp_path):
-    path = write_lines(tmp_path / "rows.jsonl", [OSLO | {"answer": "Oslo", "answer_start": n} for n in (8, 9)])
-    with remembering(DataMemory(of_first_release=True)):
-        assert len(read(path, on_bad_row="skip")) == 1
 
 
 def test_every_level_of_a_nested_file_is_read_or_listed(luke, base, tmp_path):

@@ -136,7 +136,7 @@ def test_fp16_never_meets_fused_adamw_and_sees_a_saturated_overflow(torch_npu, m
     torch_npu.npu.get_npu_overflow_flag.side_effect = [True, False]
     for number, moves in [(1, False), (2, True)]:
         before = model.weight.detach().clone()
-        train(Batch(number, [MicroBatch([])], 1, 1, 1, ends_epoch=False), None)
+        train(Batch(number, [MicroBatch([])], 1, 1, 1), None)
         assert torch.equal(model.weight, before) != moves and train.counters.loss_scale == 2**15
     first_seed, second_seed = torch_npu.npu.manual_seed.call_args_list
     assert first_seed != second_seed

@@ -10,7 +10,6 @@ from PIL import Image
 from tests.helpers import figures, noise, read_json, read_lines, steps, write_lines
 from tunebook.core import InputError, digest, seeded
 from tunebook.core.cli.parse import parse
-from tunebook.core.data.memory import DataMemory, remembering
 from tunebook.core.files import file_digest
 from tunebook.core.sources import find_source
 from tunebook.recipes.vision_petl import compare
@@ -102,8 +101,6 @@ def test_spellings_of_a_label_are_one_class(petl, bases, tmp_path):
     assert [dataset.load(index, 0).label for index in range(9)] == [4, 4, 1, 2, 2, 0, 0, 3, 1]
     printed = petl("check", "--load", bases / "vit", "--data-path", path)
     assert "stay apart: Rayé and rayé" in printed and "a b (2)" in printed
-    with remembering(DataMemory(of_first_release=True)):
-        assert len(choose_pictures(config)[2]) == 8
 
 
 @pytest.mark.parametrize(
@@ -131,15 +128,13 @@ def test_a_picture_listed_with_two_labels_is_bad(tmp_path):
         chosen(tmp_path / "all.csv")
 
 
-@pytest.mark.parametrize(("seed", "is_old_run"), [(42, False), (7, True)])
-def test_the_samples_and_the_fingerprint_are_the_first_releases(bases, tmp_path, seed, is_old_run):
+def test_the_samples_and_the_fingerprint_are_those_of_stored_runs(bases, tmp_path):
     path, expected = table(tmp_path, "ab" * 10), []
     for start, name in enumerate("ab"):
-        with seeded(seed, "split", name):
+        with seeded(42, "split", name):
             expected += (start + 2 * torch.randperm(10))[2:5].tolist()
-    config = Config(data_path=path, seed=seed, samples_per_class=3)
-    with remembering(DataMemory(of_first_release=is_old_run)):
-        dataset = open_splits(config, Preprocessor(config, find_source(str(bases / "vit"))))[0]
+    config = Config(data_path=path, samples_per_class=3)
+    dataset = open_splits(config, Preprocessor(config, find_source(str(bases / "vit"))))[0]
     assert dataset.fingerprint == digest(digest(file_digest(path), []), sorted(expected))
 
 

@@ -41,7 +41,7 @@ class Report:
     def __init__(self, folder: Path) -> None:
         self._folder, self._samples, self._due = folder, Markup(), 0.0
 
-    def show(self, evaluation: Evaluation, step: int | None) -> None:
+    def show(self, evaluation: Evaluation, step: int) -> None:
         """Its part of the page is kept, since reading its pictures takes time."""
         error_rates = read_json(self._folder / ARGS_FILE)["settings"].get("error_rates", ())
         before: dict[str, Any] = {}
@@ -89,12 +89,6 @@ class Report:
             samples=self._samples,
         )
         write_text(self._folder / "report.html", page)
-
-
-def write_report(folder: Path, worst: Sequence[Example] = (), confusion: Confusion | None = None) -> None:
-    report = Report(folder)
-    report.show(Evaluation({}, [], worst=[*worst], confusion=confusion), None)
-    report.write()
 
 
 def _training_charts(lines: list[Line], sources: Sequence[str]) -> list[chart.Chart]:
