@@ -6,9 +6,18 @@ It also offers the five things that the core exists for: `resolve_device`, `reso
 
 from typing import TYPE_CHECKING
 
-from tunebook.core.console import format_table, log, printable, track, without_secrets
+from tunebook.core.console import USERS_TEXT, format_table, log, printable, track, without_controls, without_secrets
 from tunebook.core.errors import BadRow, Incomplete, InputError, RunError, first_few
-from tunebook.core.files import cached_folder, digest, read_json, write_json, write_json_lines, write_text
+from tunebook.core.files import (
+    cached_folder,
+    digest,
+    new_file,
+    read_json,
+    require_inside,
+    write_json,
+    write_json_lines,
+    write_text,
+)
 from tunebook.core.language_settings import LanguageConfig, PreferenceSettings, SamplingSettings
 from tunebook.core.lazy import on_first_use
 from tunebook.core.settings import RunConfig, UsedBy
@@ -27,6 +36,7 @@ __all__ = [
     "read_json", "write_json", "write_json_lines", "LanguageConfig", "RunConfig", "UsedBy", "resolve_device",
     "resolve_dtype", "initialise_parameters", "patch_conv3d", "save_model", "seeded", "without_secrets",
     "handling_stop_signals", "SamplingSettings", "printable", "Incomplete", "write_text", "PreferenceSettings",
+    "USERS_TEXT", "without_controls", "new_file", "require_inside",
 ]  # fmt: skip
 __getattr__ = on_first_use(
     __name__,

@@ -21,8 +21,12 @@ T = TypeVar("T")
 
 SECONDS_BETWEEN_PLAIN_LINES = 15
 
-URL = re.compile(r"[A-Za-z][\w+.-]*://\S+")
-URL_SECRETS = re.compile(r"(?<=://)[^/]*(?=@)|(?i:[?&][\w-]*(?:sig|token|key|secret|pass|cred)[\w-]*=)([^&]*)")
+URL = re.compile(r"[A-Za-z][\w+.-]*:/\S+")  # A `Path` leaves one of its two slashes.
+# A password may hold slashes, and must then be told from a port.
+URL_USER = re.compile(r"(?<=:/)(/?)(?:[^/]*|[^/:]*:(?!\d+/)[^@]*)(?=@)")
+URL_QUERY = re.compile(r"""\?.+?(?=[:;,.)'"]*$)""")
+# The `extra` of a line that shows users' own text, in which a URL is not one that we fetch.
+USERS_TEXT = {"is_users_text": True}
 # Controls that a terminal would obey, and the marks that reorder text.
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -39,16 +43,16 @@ console = _Console(highlight=False, markup=False, emoji=False)
 
 
 def without_secrets(text: str) -> str:
-    """Hides the user, the password and any signature or token in each URL."""
+    """Hides the user, the password and the query of each URL."""
+    return URL.sub(lambda url: URL_QUERY.sub("?***", URL_USER.sub(r"\1***", url[0])), text)
 
-    def hide(secret: re.Match[str]) -> str:
-        return (secret[0].removesuffix(secret[1]) if secret[1] is not None else "") + "***"
 
-    return URL.sub(lambda url: URL_SECRETS.sub(hide, url[0]), text)
+def without_controls(text: str) -> str:
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def printable(text: str) -> str:
-    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], without_secrets(text))
+    return without_controls(without_secrets(text))
 
 
 def report(message: str) -> None:
@@ -58,7 +62,8 @@ def report(message: str) -> None:
 
 
 def _make_printable(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable(record.getMessage()), ()
+    clean = without_controls if getattr(record, "is_users_text", False) else printable
+    record.msg, record.args = clean(record.getMessage()), ()
     return True
 
 

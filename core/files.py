@@ -14,8 +14,8 @@ from filelock import FileLock
 
 from tunebook.core.errors import InputError
 
-# JSON may leave these as they are, but many readers end a line at them.
-ESCAPED_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+# Many readers end a line at the first three. Surrogates stand for the bytes of a file name that is not UTF-8.
+ESCAPED = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029, *range(0xD800, 0xE000))}
 
 
 def cache_folder() -> Path:
@@ -44,7 +44,7 @@ def read_json(path: Path) -> Any:
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
     """Yields a hidden path that replaces `path` once the block has finished."""
-    partial = partial_path(path)
+    partial = free_partial_path(path)
     yield partial
     flush_to_disk(partial)
     partial.replace(path)
@@ -52,7 +52,7 @@ def new_file(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with new_file(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -60,11 +60,11 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def json_text(value: Any) -> str:
-    return json.dumps(_finite(value), indent=2, ensure_ascii=False, default=str) + "\n"
+    return json.dumps(_finite(value), indent=2, ensure_ascii=False, default=str).translate(ESCAPED) + "\n"
 
 
 def json_line(value: Any) -> str:
-    return json.dumps(_finite(value), ensure_ascii=False, default=str).translate(ESCAPED_BREAKS) + "\n"
+    return json.dumps(_finite(value), ensure_ascii=False, default=str).translate(ESCAPED) + "\n"
 
 
 def write_json_lines(path: Path, values: Iterable[Any]) -> None:
@@ -75,12 +75,36 @@ def _finite(value: Any) -> Any:
     """JSON has no NaN or Infinity; they become null."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_finite, value)]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def partial_path(path: Path) -> Path:
     name = path.name if len(os.fsencode(path.name)) < 240 else digest(path.name)  # File systems allow 255 bytes.
     return path.with_name(f".{name}.partial")
+
+
+def free_partial_path(path: Path) -> Path:
+    """Whatever lay there is gone, so writing to it follows no link."""
+    (partial := partial_path(path)).unlink(missing_ok=True)
+    return partial
+
+
+def is_inside(folder: Path, path: Path) -> bool:
+    """With all links followed."""
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
+def require_inside(folder: Path, *paths: Path) -> None:
+    """For what is about to be written in place or into, since `folder` may be somebody else's."""
+    for path in paths:
+        if not is_inside(folder, path):
+            link = next((each for each in (path, *path.parents) if each.is_symlink()), path)
+            raise InputError(
+                f"{link} is a link that leads out of {folder}, and nothing is written or deleted through one. "
+                "Remove the link, or put what it leads to in its place"
+            )
 
 
 def flush_to_disk(path: Path) -> None:

@@ -14,6 +14,7 @@ from tunebook.core.settings import (
     RunConfig,
     Settings,
     UsedBy,
+    flag,
 )
 
 Attention = Literal["auto", "eager", "sdpa", "flash_attn"]
@@ -149,6 +150,7 @@ class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
 
     GROUP = "lengths and kernels", RUNNING
     SCORING: ClassVar[tuple[str, ...]] = ("max_new_tokens", "eval_generate")
+    ANSWERING: ClassVar[tuple[str, ...]] = ("max_new_tokens",)
 
     # Exporting works from disk to disk here, and draws no weights.
     seed: Annotated[int, RUNNING_AND_PLAN] = 42
@@ -175,6 +177,8 @@ class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
     """Run a frozen vision encoder once per image, before step 1, and keep its output on disk."""
     cache_gib: Annotated[float, UsedBy("train", "pairs")] = 100.0
     """The size limit for --cache-vision."""
+    # The settings that have no default for this model, each with the reason. A row must then bring its own value.
+    undecided: Annotated[tuple[tuple[str, str], ...], UsedBy()] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -185,6 +189,13 @@ class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
             raise InputError(f"--export-best {self.export_best} needs generated answers, so not --eval-generate 0")
         if self.cp_size > 1 and self.attn_impl not in ("auto", "sdpa"):
             raise InputError(f"--cp-size needs --attn-impl sdpa, not {self.attn_impl}")
+
+    def default_for_row(self, name: str) -> Any:
+        """The value of a setting for a row that has none of its own."""
+        if reason := dict(self.undecided).get(name):
+            choice = f"{flag(name)} or {flag(f'no_{name}')}" if isinstance(getattr(self, name), bool) else flag(name)
+            raise InputError(f"{reason}. Choose with {choice}, or give each row its own")
+        return getattr(self, name)
 
     def data_ranks(self, world_size: int) -> int:
         if world_size % self.cp_size:

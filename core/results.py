@@ -6,7 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from tunebook.core.errors import InputError, first_few
-from tunebook.core.files import file_digest, flush_to_disk, partial_path, read_json, write_json
+from tunebook.core.files import (
+    file_digest,
+    flush_to_disk,
+    free_partial_path,
+    is_inside,
+    partial_path,
+    read_json,
+    write_json,
+)
 
 RECORD_FILE = ".tunebook-results"
 SCORES_FILE, PREDICTIONS_FILE = "eval.json", "predictions.jsonl"
@@ -37,8 +45,13 @@ def own_results(folder: Path, names: Iterable[str] = ()) -> set[str]:
     recorded = _recorded(folder)
     if recorded is None:
         names = {*names, *EVALUATION_FILES} if _predates_record(folder) else ()
-        return {name for name in names if (folder / name).is_file()}
-    return {name for name in recorded if (folder / name).is_file() and file_digest(folder / name) in recorded[name]}
+        return {name for name in names if _is_file_in(folder, name)}
+    return {name for name in recorded if _is_file_in(folder, name) and file_digest(folder / name) in recorded[name]}
+
+
+def _is_file_in(folder: Path, name: str) -> bool:
+    """A record is data, and may name any place."""
+    return is_inside(folder, (folder / name).parent) and (folder / name).is_file()
 
 
 def require_free(folder: Path, names: Iterable[str]) -> None:
@@ -55,7 +68,7 @@ def write_results(folder: Path, texts: Mapping[str, str | Iterable[str]]) -> Non
     require_free(folder, texts)
     files = {name: [file_digest(folder / name)] for name in own_results(folder, texts)}
     for name, text in texts.items():
-        with partial_path(folder / name).open("w", encoding="utf-8") as file:
+        with free_partial_path(folder / name).open("w", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines([text] if isinstance(text, str) else text)
         flush_to_disk(partial_path(folder / name))
         files.setdefault(name, []).append(file_digest(partial_path(folder / name)))

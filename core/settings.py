@@ -16,6 +16,7 @@ InitStrategy = Literal[
 Schedule = Literal["cosine", "linear", "constant"]
 Tracker = Literal["tensorboard", "wandb", "swanlab"]
 HUB_PREFIX = "hf:/"  # hf://, once it has been a Path
+COPIED_RECIPE = "a copy"
 
 
 class UsedBy:
@@ -262,7 +263,7 @@ class SavingSettings(Settings):
     SCORES: ClassVar[dict[str, Literal["min", "max"]]] = {}
 
     save_interval: Annotated[int, PLANNING] = 500
-    """Steps between checkpoints; 0 saves only at the end."""
+    """Steps between checkpoints. One more is kept by the clock, for 2% of the time; 0 saves only at the end."""
     save_mode: Annotated[Literal["auto", "async", "sync"], PLANNING] = "auto"
     """async copies a checkpoint to host memory and writes it while training goes on (auto: except on an NPU)."""
     keep_checkpoints: Annotated[int, PLANNING] = 2
@@ -328,6 +329,8 @@ class RunConfig(StorageSettings, SavingSettings, OptimizerSettings, BatchSetting
 
     # Settings that shape a model's input: --load of an earlier run brings them along.
     INHERITED: ClassVar[tuple[str, ...]] = ()
+    # Of those, the ones that training never reads, and which a finished run may therefore change.
+    ANSWERING: ClassVar[tuple[str, ...]] = ()
     # Settings that change what a score means: --export-best does not compare scores across a change in them.
     SCORING: ClassVar[tuple[str, ...]] = ()
     # What `eval` and `predict` write besides eval.json and predictions.jsonl, to refuse a taken name before the work.
@@ -340,6 +343,17 @@ class RunConfig(StorageSettings, SavingSettings, OptimizerSettings, BatchSetting
     def settings_in(cls, content: dict[str, Any], path: Path) -> dict[str, Any]:
         """Of a --config file. A recipe that reads another tool's files translates them here."""
         return content
+
+    @classmethod
+    def input_settings(cls) -> list[str]:
+        """Those that shaped what the weights were trained on."""
+        return [name for name in cls.INHERITED if name not in cls.ANSWERING]
+
+    @classmethod
+    def recipe_name(cls) -> str:
+        """For a run's record. A copy's folder is not named, since nothing that is loaded may choose the code."""
+        package, _, name = cls.__module__.rpartition(".")[0].rpartition(".")
+        return name if package == "tunebook.recipes" else COPIED_RECIPE
 
     @property
     def has_data(self) -> bool:

@@ -1,3 +1,4 @@
+import contextlib
 import fcntl
 import os
 from pathlib import Path
@@ -29,6 +30,13 @@ def hub(monkeypatch, tmp_path):
 
     with serving_hubs(monkeypatch, tmp_path) as served:
         yield served
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_working_folder(tmp_path_factory):
+    """Verbs without --save write into `runs/`."""
+    with contextlib.chdir(tmp_path_factory.mktemp("cwd")):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -58,12 +58,19 @@ class Recipe:
         printed = io.StringIO()
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             ended = main(command_line(arguments))
-        assert ended == status, printed.getvalue()
+        assert ended in (status if isinstance(status, tuple) else [status]), printed.getvalue()
         assert "Traceback" not in printed.getvalue(), printed.getvalue()
         return printed.getvalue()
 
     def refuses(self, *arguments):
         return self(*arguments, status=2)
+
+    def may_cut_off(self, *arguments):
+        """For `predict` with an untrained model, which never stops: OCR then writes its pages, and ends with 2."""
+        printed = self(*arguments, status=(0, 2))
+        assert all("were cut off" in line for line in printed.splitlines() if line.startswith("error:")), printed
+        assert "left out" not in printed.partition("error:")[2], printed
+        return printed
 
     def fork(self, target, *arguments):
         """Calls `target` in a new process, from a server that has the imports behind it, which take seconds."""
@@ -136,6 +143,12 @@ def finish(process, status=0, timeout=600):
 
 def read_json(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def edit_json(path, change):
+    content = read_json(path)
+    change(content)
+    path.write_text(json.dumps(content))
 
 
 def read_lines(path):

@@ -8,21 +8,24 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Collection
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from tunebook.core.cli.finding import find_recipe, import_recipe, recipe_names
 from tunebook.core.cli.help import warn_of_ignored_flags
-from tunebook.core.cli.parse import as_flags, parse
+from tunebook.core.cli.parse import Command, as_flags, parse
+from tunebook.core.cli.recorded import with_loaded_settings
 from tunebook.core.errors import InputError, RunError
 from tunebook.core.files import read_json
 from tunebook.core.hardware.ascend import import_torch_npu
 from tunebook.core.results import INTERVALS_KEY, SCORES_FILE
-from tunebook.core.sources.models import find_run_folder, find_source
-from tunebook.core.sources.run_files import ARGS_FILE, list_checkpoints, read_settings
+from tunebook.core.settings import COPIED_RECIPE, ModelSettings
+from tunebook.core.sources.hubs import ask_hubs_again
+from tunebook.core.sources.models import fetch_run_folder, find_source
+from tunebook.core.sources.run_files import ARGS_FILE, list_checkpoints, read_settings, read_versioned
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ def train(recipe: str | os.PathLike[str], **settings: Any) -> Result:
     Raises `InputError` for bad input, and `RunError` for any other failure. An interrupt saves the run first.
     """
     folder = find_recipe(os.fspath(recipe))
-    flags, config = _parse(folder, "train", settings)
+    flags, command = _parse(folder, "train", settings)
+    config = command.config
     _run([sys.executable, "-P", "-u", "-m", "tunebook", str(folder), "train", *flags])
     run = config.path("save").absolute()
     # The eval.json of a run that was stopped is that of an earlier export.
@@ -81,10 +85,12 @@ def load(path: str | os.PathLike[str], *, recipe: str | os.PathLike[str] | None 
     The run's prompt and limits hold unless `settings` give others. A copied recipe's run needs that `recipe` folder.
     """
     name = os.fspath(path)
-    folder = find_recipe(os.fspath(recipe) if recipe else _recipe_of(name))
+    ask_hubs_again()
+    folder = find_recipe(os.fspath(recipe) if recipe else _recipe_of(name, settings.get("revision")))
     if not (folder / "predictor.py").is_file():
         raise InputError(f"{folder} has no predictor.py. Copy that of the recipe which it was made from")
-    flags, config = _parse(folder, "predict", {"num_workers": 0, **settings, "load": name})
+    flags, command = _parse(folder, "predict", {"num_workers": 0, **settings, "load": name})
+    config = with_loaded_settings(command.config, "predict", command.given)
     warn_of_ignored_flags(type(config), "predict", flags)
     import_torch_npu()
     from tunebook.core.hardware.device import activate_device, resolve_device
@@ -94,26 +100,35 @@ def load(path: str | os.PathLike[str], *, recipe: str | os.PathLike[str] | None 
     return predictor.Predictor(dataclasses.replace(config, on_bad_row="stop"))  # Results must match inputs one to one.
 
 
-def _recipe_of(name: str) -> str:
-    """By the names of a run's settings, which each recipe has its own of, or else by the model's type."""
-    recipes: dict[str, ModuleType] = {each: import_recipe(find_recipe(each)) for each in recipe_names()}
-    run = find_run_folder(name)
-    stored = read_settings(run).keys() if run else set()
-    found = [each for each, main in recipes.items() if stored <= {own.name for own in dataclasses.fields(main.Config)}]
-    if len(found) > 1:
-        described = find_source(name, weights=False).folder / "config.json"
-        model_type = read_json(described).get("model_type") if described.is_file() else None
-        found = [each for each in found if model_type in recipes[each].Config.MODEL_TYPES]
+def _recipe_of(name: str, revision: str | None) -> str:
+    """The one that a run records. It is only ever the name of an installed recipe, never a path."""
+    run, installed = fetch_run_folder(ModelSettings(load=name, revision=revision)), recipe_names()
+    if recorded := run and read_versioned(run / ARGS_FILE).get("recipe"):
+        found = [each for each in installed if each == recorded]
+    else:
+        found = _recipes_that_fit(name, revision, read_settings(run).keys() if run else ())
     if len(found) != 1:
-        raise InputError(f"{name} does not show its recipe. Give `recipe`: {', '.join(recipes)}, or your copy's folder")
+        cause = "was trained with a copy of a recipe" if recorded == COPIED_RECIPE else "does not show its recipe"
+        raise InputError(f"{name} {cause}. Give `recipe`: {', '.join(installed)}, or your copy's folder")
     return found[0]
 
 
-def _parse(folder: Path, verb: str, settings: dict[str, Any]) -> tuple[list[str], Any]:
+def _recipes_that_fit(name: str, revision: str | None, settings: Collection[str]) -> list[str]:
+    """For earlier runs, by the names of their settings. For other models, by their type."""
+    configs = {each: import_recipe(find_recipe(each)).Config for each in recipe_names()}
+    found = [each for each in configs if {*settings} <= {own.name for own in dataclasses.fields(configs[each])}]
+    if len(found) > 1:
+        described = find_source(name, weights=False, revision=revision).folder / "config.json"
+        model_type = read_json(described).get("model_type") if described.is_file() else None
+        found = [each for each in found if model_type in configs[each].MODEL_TYPES]
+    return found
+
+
+def _parse(folder: Path, verb: str, settings: dict[str, Any]) -> tuple[list[str], Command[Any]]:
     main, complaint = import_recipe(folder), io.StringIO()
     flags = as_flags(main.Config, settings, folder.name)
     try:
         with redirect_stderr(complaint), redirect_stdout(complaint):
-            return flags, parse(main.Config, main.VERBS, [verb, *flags], folder)[1]
+            return flags, parse(main.Config, main.VERBS, [verb, *flags], folder)
     except SystemExit:
         raise InputError(complaint.getvalue().strip()) from None

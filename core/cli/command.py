@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 from tunebook.core.cli.copying import copy_recipe
@@ -17,6 +18,7 @@ usage: tunebook <recipe> [verb] [flags]   run a recipe, by name or from its fold
        tunebook new <recipe> <folder>     copy a recipe as the start of your own
        tunebook diff <run> [<run>]        say whether one run beats another, or its own start
        tunebook doctor                    check the devices, the links and a tiny job
+       tunebook --version
 
 recipes: {recipes}
 `tunebook <recipe> [verb] --help` lists its verbs, and that verb's flags."""
@@ -62,6 +64,9 @@ def main() -> int:
     arguments = sys.argv[1:]
     if not arguments or arguments[0] in ("-h", "--help"):
         print(USAGE.format(recipes=", ".join(recipe_names())))
+        return 0
+    if "--version" in arguments[:2]:  # run.sh puts its recipe first.
+        print(f"tunebook {version('tunebook')}")
         return 0
     try:
         if arguments[0] == "new":

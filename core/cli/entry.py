@@ -22,7 +22,8 @@ def run_recipe(
     """Calls `run(verb, config)` on every rank and returns the exit status. `folder` is the recipe's own."""
     log_to_console()
     try:
-        verb, config = parse(config_type, verbs, argv, folder)
+        command = parse(config_type, verbs, argv, folder)
+        verb, config = command.verb, command.config
 
         os.environ.update({**HUGE_PAGES, **os.environ})
         import_torch_npu()
@@ -44,11 +45,14 @@ def run_recipe(
             log.info("--trust-remote-code has no effect: the model's code is transformers' own")
 
         def work() -> None:
-            with staged(config, verb) as local_config:
+            with staged(command) as local_config:
                 run(verb, local_config)
 
-        # A plan may be for a device that this host lacks.
-        return run_job(work, "cpu" if verb == "plan" else config.device, config.stall_minutes)
+        # These compute nothing, and a plan may be for a device that this host lacks.
+        device = {"plan": "cpu", "check": config.device or "cpu", "export": config.device or "cpu"}.get(
+            verb, config.device
+        )
+        return run_job(work, device, config.stall_minutes)
     except RunError as error:
         report(f"error: {error}")
         return error.status

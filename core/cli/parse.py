@@ -6,7 +6,7 @@ import re
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import tyro
 import yaml
@@ -15,17 +15,24 @@ from tunebook.core.cli.help import format_help
 from tunebook.core.cli.words import with_paths_joined
 from tunebook.core.errors import InputError
 from tunebook.core.settings import RunConfig, flag
-from tunebook.core.sources.downloads import without_weights
-from tunebook.core.sources.models import TINY, find_run_folder
-from tunebook.core.sources.run_files import read_settings
+from tunebook.core.sources.models import TINY
 
 C = TypeVar("C", bound=RunConfig)
 
 Layer = dict[str, Any]
 
+LENGTHS = ("train_iters", "epochs")  # one choice, so a later layer's replaces an earlier one's
 
-def parse(config_type: type[C], verbs: Sequence[str], argv: Sequence[str], folder: Path) -> tuple[str, C]:
-    """Later layers win: the demo preset, the settings of a loaded run, --config, the flags."""
+
+@dataclasses.dataclass(frozen=True)
+class Command(Generic[C]):
+    verb: str
+    config: C
+    given: frozenset[str]  # the settings that a flag or a config file names. Stored ones never replace them.
+
+
+def parse(config_type: type[C], verbs: Sequence[str], argv: Sequence[str], folder: Path) -> Command[C]:
+    """Later layers win: the demo preset, --config, the flags."""
     verb, flags = _split_verb(verbs, argv)
 
     if {"-h", "--help"} & {*flags}:
@@ -43,8 +50,8 @@ def parse(config_type: type[C], verbs: Sequence[str], argv: Sequence[str], folde
     demo = _read_yaml(folder / "configs" / "demo.yaml", config_type) if verb == "train" else {}
     is_demo = verb == "train" and not config.has_data and config.load in (None, TINY, demo["load"])
     is_demo &= config.checkpoint_url is None
-    if below := demo if is_demo else _inherited(config):
-        config = build(below, from_file)
+    if is_demo:
+        config = build(demo, from_file)
     if config.checkpoint_url and _flag_value(flags, "--load") is None and config.load in config.USUAL_CHECKPOINTS:
         config = dataclasses.replace(config, load=None)  # The URL stands in for a preset's hub id.
 
@@ -53,7 +60,9 @@ def parse(config_type: type[C], verbs: Sequence[str], argv: Sequence[str], folde
     if config.save is None and verb not in ("export", "plan"):
         suffix = "-demo" if is_demo else "" if verb == "train" else f"-{verb}"
         config = dataclasses.replace(config, save=Path("runs") / f"{folder.name}{suffix}")
-    return verb, config
+    named = [word[2:].partition("=")[0].partition(".")[0].replace("-", "_") for word in flags if word.startswith("--")]
+    given = {*named, *(name.removeprefix("no_") for name in named), *from_file, *(demo if is_demo else ())}
+    return Command(verb, config, frozenset(given | {*LENGTHS} if given & {*LENGTHS} else given))
 
 
 def _split_verb(verbs: Sequence[str], argv: Sequence[str]) -> tuple[str, list[str]]:
@@ -139,27 +148,14 @@ def _checked(content: Mapping[Any, Any], config_type: type[RunConfig], path: obj
     return settings
 
 
-def _inherited(config: RunConfig) -> Layer:
-    name = config.load or config.checkpoint_url
-    path = without_weights(name, config.MODEL_TYPES) if name else None
-    run_folder = find_run_folder(path)
-    settings = read_settings(run_folder) if run_folder else {}
-    # An adapter has learned to go with its quantised base. A merged model has no such base.
-    is_merged = path and any((path / place / "config.json").is_file() for place in ("", "export"))
-    names = [*config.INHERITED, *["quantize"] * (hasattr(config, "quantize") and not is_merged)]
-    return {name: settings[name] for name in names if name in settings}
-
-
 def _merge(layers: Sequence[Layer], flags: list[str]) -> Layer:
-    """--train-iters and --epochs are one choice, so a later layer's replaces an earlier one's."""
-    lengths = ("train_iters", "epochs")
     merged: Layer = {}
     for layer in layers:
-        if any(name in layer for name in lengths):
-            merged = {name: value for name, value in merged.items() if name not in lengths}
+        if any(name in layer for name in LENGTHS):
+            merged = {name: value for name, value in merged.items() if name not in LENGTHS}
         merged |= layer
-    if any(_flag_value(flags, flag(name)) for name in lengths):
-        merged = {name: value for name, value in merged.items() if name not in lengths}
+    if any(_flag_value(flags, flag(name)) for name in LENGTHS):
+        merged = {name: value for name, value in merged.items() if name not in LENGTHS}
     return merged
 
 

@@ -8,6 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tunebook.core.cli.parse import Command
+from tunebook.core.cli.recorded import with_loaded_settings, with_resumed_settings
+from tunebook.core.cli.results_folder import own_folder
 from tunebook.core.console import log
 from tunebook.core.errors import Incomplete, InputError, RunError
 from tunebook.core.hardware import ranks
@@ -15,7 +18,7 @@ from tunebook.core.results import EVALUATION_FILES, PREDICTIONS_FILE, require_fr
 from tunebook.core.settings import HUB_PREFIX, RunConfig
 from tunebook.core.sources.downloads import fetch
 from tunebook.core.sources.remote import StorageError
-from tunebook.core.sources.run_files import ARGS_FILE, is_run
+from tunebook.core.sources.run_files import ARGS_FILE, Args, is_run, list_checkpoints, read_versioned
 from tunebook.core.training.bucket import Bucket
 from tunebook.core.training.mirror import leases_ending_with
 from tunebook.core.training.outputs import require_place, upload_outputs
@@ -24,8 +27,27 @@ C = TypeVar("C", bound=RunConfig)
 
 
 @contextmanager
-def staged(config: C, verb: str) -> Iterator[C]:
-    """Yields the config with local paths. Every rank must call this."""
+def staged(command: Command[C]) -> Iterator[C]:
+    """Yields the config with local paths, and with what its folders have recorded. Every rank must call this."""
+    config, verb = command.config, command.verb
+    with ExitStack() as stack:
+        if "save" not in command.given and config.OWN_VERBS.get(verb, verb) in ("eval", "predict"):
+            config = replace(config, save=ranks.on_main(lambda: stack.enter_context(own_folder(config))))
+        with _transferring(config, verb) as (config, bucket):
+            if resumed := verb == "train" and ranks.on_main(lambda: _resumed_run(config.path("save"), bucket)):
+                yield with_resumed_settings(config, resumed, command.given)
+            else:
+                yield with_loaded_settings(config, verb, command.given)
+
+
+def _resumed_run(folder: Path, bucket: Bucket | None) -> Args | None:
+    if is_run(folder) and list_checkpoints(folder):
+        return read_versioned(folder / ARGS_FILE)
+    return bucket.read_json(ARGS_FILE) if bucket and bucket.holds_run() else None
+
+
+@contextmanager
+def _transferring(config: C, verb: str) -> Iterator[tuple[C, Bucket | None]]:
     bucket = None
     if (url := config.train_url) and verb not in ("check", "plan"):
         if Path(url).resolve() == config.path("save").resolve():
@@ -54,7 +76,7 @@ def staged(config: C, verb: str) -> Iterator[C]:
         shortfall = None
         try:
             with leases_ending_with(lease):
-                yield config
+                yield config, bucket
         except Incomplete as error:
             shortfall = error
 

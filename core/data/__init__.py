@@ -20,6 +20,7 @@ from tunebook.core.data.images import (
 )
 from tunebook.core.data.opening import open_evaluation, open_inputs, open_training
 from tunebook.core.data.reader import Reader
+from tunebook.core.data.row_settings import rows_used, with_training_defaults
 from tunebook.core.data.rows import Row, Rows, Unlabelled, as_text, image_rows, open_rows
 from tunebook.core.data.samples import Batch, MicroBatch, Sample, note_losses
 from tunebook.core.data.selection import Selection
@@ -33,5 +34,5 @@ __all__ = [
     "image_rows", "open_rows", "MicroBatch", "Sample", "arrow_files", "read_text", "Reader", "Fields", "LeftOut",
     "Unlabelled", "Part", "metadata_file", "split_folders", "split_of", "Selection", "open_training", "open_evaluation",
     "open_inputs", "check_records", "collecting", "note_losses", "Batch", "DocumentPage", "pages_of",
-    "choose_validation",
+    "choose_validation", "rows_used", "with_training_defaults",
 ]  # fmt: skip

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from tunebook.core.console import log, track
+from tunebook.core.console import USERS_TEXT, log, track
 from tunebook.core.data.images import Media, load_image
 from tunebook.core.data.samples import Dataset, S
 from tunebook.core.data.selection import Selection
@@ -127,5 +127,6 @@ def _inspect(
     for note, count in notes.items():
         log.warning("%d time(s), a sample %s", count, note)
     if shown:
-        log.info("the first samples, with what is supervised in %s:\n%s", SUPERVISED_MARKS, "\n".join(shown))
+        text = "\n".join(shown)
+        log.info("the first samples, with what is supervised in %s:\n%s", SUPERVISED_MARKS, text, extra=USERS_TEXT)
     return ids

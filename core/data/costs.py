@@ -20,10 +20,7 @@ UNKNOWN = 0
 
 
 def sample_costs(dataset: Dataset[Any], wanted: Sequence[int]) -> np.ndarray:
-    """A table by index that covers at least `wanted`. Every rank must call this, and gets the same table.
-
-    A picture that has been replaced keeps its old cost. That can only upset the balance, and never changes a result.
-    """
+    """A table by index that covers at least `wanted`. Every rank must call this, and gets the same table."""
     path, costs = _path(dataset), np.full(len(dataset), UNKNOWN, dtype=np.int32)
     if path and ranks.is_main():  # Nodes may have different caches.
         with suppress(OSError, ValueError):
@@ -52,4 +49,5 @@ def _path(dataset: Dataset[Any]) -> Path | None:
     preprocessing = getattr(dataset, "preprocessing", None)
     if preprocessing is None or not dataset.fingerprint:
         return None
-    return cache_folder() / "costs" / digest(VERSION, type(dataset).__name__, dataset.fingerprint, preprocessing)
+    media = getattr(getattr(dataset, "records", None), "media_state", None)
+    return cache_folder() / "costs" / digest(VERSION, type(dataset).__name__, dataset.fingerprint, media, preprocessing)

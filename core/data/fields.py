@@ -46,7 +46,7 @@ class Naming:
 class Fields(dict[str, Any]):
     """A reader takes out what it uses. `check` and `train` list what remains. Relative paths start at `folder`."""
 
-    __slots__ = ("_inner", "_naming", "_prefix", "folder", "notes")
+    __slots__ = ("_inner", "_naming", "_prefix", "folder", "notes", "settings")
 
     def __init__(self, values: dict[str, Any], folder: Path, naming: Naming = Naming(), prefix: str = "") -> None:
         super().__init__(naming.apply(values, prefix))
@@ -54,6 +54,8 @@ class Fields(dict[str, Any]):
         self._inner: list[Fields] = []
         # What was changed or is worth knowing, each to follow "N row(s)". The log counts them.
         self.notes: list[str] = []
+        # The row's own values of settings such as a prompt, which the run records. None if one does not apply to it.
+        self.settings: dict[str, str | int | None] = {}
 
     def take(self, *names: str, default: Any = None) -> Any:
         """The first of these fields that is there."""

@@ -64,17 +64,17 @@ def allowing_missing_media() -> Iterator[None]:
         _missing_allowed.reset(token)
 
 
-_folders: ContextVar[set[Path] | None] = ContextVar("folders", default=None)
+_sought: ContextVar[set[Path] | None] = ContextVar("sought", default=None)
 
 
 @contextmanager
-def noting_media_folders() -> Iterator[set[Path]]:
-    """Yields the set of those in which `find_media` looks."""
-    token = _folders.set(folders := set[Path]())
+def noting_media_files() -> Iterator[set[Path]]:
+    """Yields the set of those that `find_media` looks for, whether they are there or not."""
+    token = _sought.set(paths := set[Path]())
     try:
-        yield folders
+        yield paths
     finally:
-        _folders.reset(token)
+        _sought.reset(token)
 
 
 def find_media(value: Any, folder: Path, kind: str = "image") -> Media:
@@ -151,8 +151,8 @@ def _find_file(value: Any, folder: Path, kind: str) -> Path | bytes:
     for spelling in dict.fromkeys((name, tidy, *(unicodedata.normalize(form, tidy) for form in ("NFC", "NFD")))):
         try:
             path = folder / Path(spelling).expanduser()
-            if (noted := _folders.get()) is not None:
-                noted.add(path.parent)
+            if (noted := _sought.get()) is not None:
+                noted.add(path)
             if path.is_file():
                 return path
         except (OSError, RuntimeError):

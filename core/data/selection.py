@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -82,7 +83,8 @@ class Selection(Generic[T]):
     def __init__(self, shares: Sequence[Share[T]], problems: list[str]) -> None:
         self.shares, self.problems = [Share(share.file, share.kept) for share in shares], problems
         files = [share.file for share in shares]
-        self.path = files[0].rows.path
+        self.path, self.media_state = files[0].rows.path, sum(file.survey.media_state for file in files)
+        self._reader: Reader[T] | None = None
         self._files = np.repeat(np.arange(len(files), dtype=np.int32), [len(share.rows) for share in self.shares])
         self._indices = np.concatenate([share.rows for share in self.shares])
         names = [*dict.fromkeys(file.source for file in files)]
@@ -104,7 +106,12 @@ class Selection(Generic[T]):
         chosen = np.zeros(len(self), dtype=bool)
         chosen[indices] = True
         shares = [Share(share.file, self._indices[chosen & (self._files == n)]) for n, share in enumerate(self.shares)]
-        return Selection(shares, self.problems)
+        return Selection(shares, self.problems).read_by(self._reader)
+
+    def read_by(self, reader: Reader[T] | None) -> "Selection[T]":
+        """The same rows through a reader that accepts them all, but gives them other defaults."""
+        (twin := copy(self))._reader = reader
+        return twin
 
     def _find(self, index: int) -> tuple[File[T], int]:
         return self.shares[self._files[index]].file, int(self._indices[index])
@@ -117,7 +124,7 @@ class Selection(Generic[T]):
         fields = file.fields(row)
         take_split(fields)
         with allowing_missing_media():
-            return file.reader.parse(fields)
+            return (self._reader or file.reader).parse(fields)
 
     def id(self, index: int, fallback: str | None = None) -> str:
         """The row's own `id`, else the fallback, else its line or row number: after its file, if there are several."""

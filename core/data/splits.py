@@ -57,7 +57,8 @@ def find_parts(path: Path, find_own: FindParts) -> list[Part]:
     if not path.exists():
         matches = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
         if not (matches := [match for match in matches if not is_stray(match)]):
-            raise InputError(f"{path}: no such file or folder")
+            advice = ". To download it, give it as --data-url" * bool(re.match(r"[A-Za-z][\w+.-]+:/", str(path)))
+            raise InputError(f"{path}: no such file or folder{advice}")
         return [part for match in matches for part in _named(find_parts(match, find_own), _below_fixed(path, match))]
     if not path.is_dir() or (path / "state.json").is_file():
         return [Part(path)]

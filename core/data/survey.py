@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 import pickle
 from array import array
 from collections import Counter
@@ -13,7 +14,7 @@ from typing import Any
 
 from tunebook.core.console import track
 from tunebook.core.data.fields import Fields, LeftOut
-from tunebook.core.data.images import Media, MissingMedia, file_of, media_digest, noting_media_folders
+from tunebook.core.data.images import Media, MissingMedia, file_of, media_digest, noting_media_files
 from tunebook.core.data.reader import Reader
 from tunebook.core.data.rows import Rows
 from tunebook.core.data.splits import split_of
@@ -25,6 +26,7 @@ from tunebook.core.verbs import uses
 
 CACHED_FROM_ROWS = 20_000
 SPLIT_COLUMNS = ("split", "data_split", "set", "data_set", "subset", "partition", "phase", "fold", "usage", "sheet")
+MOST_SETTING_VALUES, ANOTHER_VALUE = 16, ...  # Rows may each have a prompt of their own.
 CORE = Path(__file__).parent.parent
 
 
@@ -41,17 +43,26 @@ class Survey:
     # For --val-ratio: each row's class, and pairs of a row and something that it holds.
     strata: dict[str, "array[int]"] = field(default_factory=dict)
     shares: "array[int]" = field(default_factory=lambda: array("q"))
-    # Those in which files were looked for, each with its time of change.
-    folders: dict[Path, int] = field(default_factory=dict)
+    # By a setting and its value, the rows that bring that value along.
+    settings: dict[tuple[str, Any], "array[int]"] = field(default_factory=dict)
+    # The files that rows name, each with its `_state`, and the sum of those. Only the cache keeps the files.
+    files: dict[str, int] = field(default_factory=dict)
+    media_state: int = 0
+
+    def note_setting(self, name: str, value: Any, row: int) -> None:
+        is_new = value is not None and (name, value) not in self.settings
+        if is_new and sum(name == known for known, _ in self.settings) >= MOST_SETTING_VALUES:
+            value = ANOTHER_VALUE
+        self.settings.setdefault((name, value), array("q")).append(row)
 
     def add(self, other: "Survey") -> None:
         self.bad |= other.bad
-        self.folders |= other.folders
+        self.files |= other.files
         for name in ("only_missing", "left_out", "unused", "notes", "shares"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        for ours, theirs in ((self.splits, other.splits), (self.strata, other.strata)):
-            for name, members in theirs.items():
-                ours.setdefault(name, array("q")).extend(members)
+        for name in ("splits", "strata", "settings"):
+            for key, members in getattr(other, name).items():
+                getattr(self, name).setdefault(key, array("q")).extend(members)
 
 
 def share_key(shared: Media | str) -> int:
@@ -79,17 +90,18 @@ def survey_rows(
     survey = Survey()
     for part in ranks.together(lambda: _survey_share(rows, fields_of, reader, for_split)):
         survey.add(part)
+    survey.media_state = sum(survey.files.values())
     if path and ranks.is_main():
         with suppress(OSError):  # Without a cache, the next run looks again.
             path.parent.mkdir(parents=True, exist_ok=True)
             with new_file(path) as hidden:
                 hidden.write_bytes(pickle.dumps(survey))
-    return survey
+    return dataclasses.replace(survey, files={})
 
 
 def _survey_share(rows: Rows, fields_of: Callable[[int], Fields], reader: Reader[Any], for_split: bool) -> Survey:
     survey, mine = Survey(), range(ranks.rank(), len(rows), ranks.world_size())
-    with noting_media_folders() as folders:
+    with noting_media_files() as files:
         for index in track(mine, f"checking {rows.path.name}", len(mine)):
             try:
                 fields = fields_of(index)
@@ -108,25 +120,29 @@ def _survey_share(rows: Rows, fields_of: Callable[[int], Fields], reader: Reader
                     survey.unused.update(set(unused))
                 if fields.notes:
                     survey.notes.update(set(fields.notes))
+                for name, value in fields.settings.items():
+                    survey.note_setting(name, value, index)
                 if for_split:
                     survey.shares.extend(
                         each for shared in reader.shares(record) for each in (index, share_key(shared))
                     )
                     survey.strata.setdefault(reader.stratum(record) if reader.stratum else "", array("q")).append(index)
-    survey.folders = {folder.absolute(): _changed_at(folder) for folder in folders}
+    survey.files = {str(path): _state(path) for path in files}
     return survey
 
 
-def _changed_at(folder: Path) -> int:
+def _state(path: Path | str) -> int:
+    """It changes when the file comes, goes or is written, even in place and with its old date."""
     with suppress(OSError, ValueError):
-        return folder.stat().st_mtime_ns
+        status = os.stat(path)  # noqa: PTH116
+        return hash((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return 0
 
 
 def _cache_path(rows: Rows, reader: Reader[Any], config: DataSettings, for_split: bool) -> Path:
     """An edit to the recipe's or the core's code makes a new entry too."""
-    recipe = Path(inspect.getfile(getattr(reader.parse, "func", reader.parse))).parent
-    code = [(path.name, path.stat().st_mtime_ns) for path in sorted([*recipe.glob("*.py"), *CORE.glob("*/*.py")])]
+    recipe = Path(inspect.getfile(type(config))).parent
+    code = [(path.name, path.stat().st_mtime_ns) for path in sorted([*recipe.rglob("*.py"), *CORE.rglob("*.py")])]
     settings = {
         name: value
         for name, value in dataclasses.asdict(config).items()
@@ -134,13 +150,15 @@ def _cache_path(rows: Rows, reader: Reader[Any], config: DataSettings, for_split
     }
     for name in ("config", "load", "device", "data_weights", "max_samples", "val_ratio"):
         settings.pop(name, None)
-    key = digest(rows.fingerprint, rows.path.absolute(), rows.encoding, reader.purpose, for_split, settings, code)
+    places = rows.path.absolute(), (config.data_dir or rows.path).absolute()
+    undecided = getattr(config, "undecided", ())
+    key = digest(rows.fingerprint, places, rows.encoding, reader.purpose, for_split, settings, undecided, code)
     return cache_folder() / "surveys" / key
 
 
 def _read_cached(path: Path) -> Survey | None:
-    """A picture that has come or gone has changed its folder."""
     with suppress(OSError, pickle.UnpicklingError, EOFError):
         survey: Survey = pickle.loads(path.read_bytes())
-        return survey if all(_changed_at(folder) == time for folder, time in survey.folders.items()) else None
+        if all(_state(file) == state for file, state in survey.files.items()):
+            return dataclasses.replace(survey, files={})
     return None

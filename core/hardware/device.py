@@ -4,12 +4,13 @@ import os
 import resource
 import sys
 import threading
+import warnings
 
 import torch
 
 from tunebook.core.environment import ranks_in_node
 from tunebook.core.errors import InputError
-from tunebook.core.hardware import ascend
+from tunebook.core.hardware import ascend, nvidia
 
 PREFERENCE = ("npu", "cuda", "mps", "cpu")
 tracing_an_accelerator = threading.Event()
@@ -25,7 +26,11 @@ def device_count(kind: str) -> int:
 
 def resolve_device(requested: str | None = None, local_rank: int | None = None) -> torch.device:
     """The requested device, else the first of NPU, CUDA, MPS and CPU, indexed by the local rank."""
-    kind, colon, given_index = (requested or next(filter(device_count, PREFERENCE))).lower().partition(":")
+    with warnings.catch_warnings(record=True, action="always") as complaints:  # torch says only so why it finds no GPU.
+        kind, colon, given_index = (requested or next(filter(device_count, PREFERENCE))).lower().partition(":")
+        lacks_gpu = (kind == "cuda" or (kind == "cpu" and not requested)) and not device_count("cuda")
+    if lacks_gpu:
+        nvidia.refuse_idle_gpus([str(each.message) for each in complaints or ()])
     if kind not in PREFERENCE or (colon and not given_index.isdecimal()):
         raise InputError(f"--device takes {', '.join(PREFERENCE)}, or one with an index like cuda:1, not {requested}")
     if kind == "cpu":
@@ -56,6 +61,7 @@ def activate_device(device: torch.device) -> None:
     if device.type in ("npu", "cuda"):
         getattr(torch, device.type).set_device(device)
     if device.type == "cuda":
+        nvidia.require_kernels(device)
         # It plans anew for each length that it meets, which takes hundreds of times as long as the attention itself.
         torch.backends.cuda.enable_cudnn_sdp(False)
     if device.type == "npu":

@@ -35,6 +35,12 @@ def _cpu_emulates(dtype: torch.dtype) -> bool:
 
 def resolve_dtype(requested: str | None, device: torch.device, checkpoint: torch.dtype | None = None) -> torch.dtype:
     """The flag; else fp32 on CPU; else the checkpoint's; else bf16. fp16 stands in where a device lacks bf16."""
+    dtype = _choose_dtype(requested, device, checkpoint)
+    log.info("computing on %s in %s", device, str(dtype).removeprefix("torch."))
+    return dtype
+
+
+def _choose_dtype(requested: str | None, device: torch.device, checkpoint: torch.dtype | None) -> torch.dtype:
     if requested:
         if requested not in DTYPES:
             raise InputError(f"--dtype takes {', '.join(DTYPES)}, not {requested}")

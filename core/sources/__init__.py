@@ -2,5 +2,9 @@
 
 from tunebook.core.sources.export_target import plan_export
 from tunebook.core.sources.models import Source, find_run_folder, find_source, read_config, resolve_source
+from tunebook.core.sources.stored_settings import exported_config, with_rows_settings
 
-__all__ = ["plan_export", "Source", "find_run_folder", "find_source", "read_config", "resolve_source"]
+__all__ = [
+    "plan_export", "Source", "find_run_folder", "find_source", "read_config", "resolve_source", "exported_config",
+    "with_rows_settings",
+]  # fmt: skip

@@ -3,21 +3,22 @@
 from pathlib import Path
 from typing import Any
 
-from tunebook.core.console import without_secrets
 from tunebook.core.errors import InputError
-from tunebook.core.settings import ModelSettings
+from tunebook.core.files import require_inside
+from tunebook.core.settings import RunConfig
+from tunebook.core.sources.export_record import export_record
 from tunebook.core.sources.models import Source, find_run_folder, find_source
 from tunebook.core.sources.run_files import (
     ARGS_FILE,
     CHECKPOINT_FILE,
-    FORMAT_VERSION,
+    TEMPLATES_FOLDER,
     UNFINISHED,
     list_checkpoints,
     read_versioned,
 )
 
 
-def plan_export(config: ModelSettings, default_name: str) -> tuple[Source, Path, dict[str, Any]]:
+def plan_export(config: RunConfig, default_name: str) -> tuple[Source, Path, dict[str, Any]]:
     """The source, the destination, and the args.json to put there.
 
     `--load RUN --save DIR` writes DIR. Given a run alone, by either flag, the destination is RUN/`default_name`.
@@ -25,20 +26,23 @@ def plan_export(config: ModelSettings, default_name: str) -> tuple[Source, Path,
     name = config.load or (config.save and str(config.save))
     if not name:
         raise InputError("export needs --load: a run's folder, or one of its checkpoints")
-    source, run = find_source(name, any_base=config.allow_other_base, revision=config.revision), find_run_folder(name)
+    source = find_source(name, any_base=config.allow_other_base, revision=config.revision)
+    run = find_run_folder(name) or source.run_folder
     saves_elsewhere = config.load and config.save and config.save.resolve() != Path(name).resolve()
     if config.save and saves_elsewhere:
         destination = config.save
     elif run == Path(name).absolute() and run and not _has_weights(run):
         destination = run / default_name
+        require_inside(run, destination)
     else:
         raise InputError(f"{name} is not a run's folder, so export needs a --save of its own")
+    require_inside(destination, destination / TEMPLATES_FOLDER)
 
     if destination.exists() and (
         destination.is_file() or any(not path.match(".*.partial") for path in destination.iterdir())
     ):
         earlier = read_versioned(destination / ARGS_FILE) if (destination / ARGS_FILE).is_file() else {}
-        if not (earlier.get("settings") and (UNFINISHED in earlier or _has_weights(destination))):
+        if not ("settings" in earlier and (UNFINISHED in earlier or _has_weights(destination))):
             raise InputError(f"--save {destination} is neither empty nor an earlier export; name another folder")
     if (
         config.save
@@ -47,16 +51,24 @@ def plan_export(config: ModelSettings, default_name: str) -> tuple[Source, Path,
     ):
         raise InputError(f"--save {destination} would replace the weights that it is made from; name another folder")
 
+    return source, destination, _record(type(config), source, run)
+
+
+def _record(config_type: type[RunConfig], source: Source, run: Path | None) -> dict[str, Any]:
     args = read_versioned(run / ARGS_FILE) if run else {}
-    if not args.get("settings"):
-        args = {"format_version": FORMAT_VERSION, "settings": {"load": without_secrets(source.name)}}
+    if "settings" not in args:
+        args = {"settings": {}, "loaded": source.name}
     # An export that someone asked for is what `--load RUN` means, until the run trains on.
     steps = {"steps_done": max(list_checkpoints(run), default=0) if run else 0}
     top = (source.folder, *source.overlays)[-1]
     for name, key in ((ARGS_FILE, "exported_step"), (CHECKPOINT_FILE, "step")):
         if run and (top / name).is_file() and key in (described := read_versioned(top / name)):
             steps["exported_step"] = described[key]
-    return source, destination, steps | args
+    args = steps | args
+    if source.tuning and "identity" in args and "adapted_fingerprint" not in args:  # Version 0.1.0 recorded none.
+        args["adapted_fingerprint"] = source.without_adapters().fingerprint()
+    trained = args["exported_step"] if (top / CHECKPOINT_FILE).is_file() and run else args["steps_done"]
+    return export_record(config_type, args, trained)
 
 
 def _has_weights(folder: Path) -> bool:

@@ -15,9 +15,10 @@ from filelock import FileLock
 
 from tunebook.core.console import log
 from tunebook.core.environment import launched_as_rank
-from tunebook.core.errors import InputError
+from tunebook.core.errors import InputError, first_few
 from tunebook.core.files import cache_folder, digest, read_json, write_json
 from tunebook.core.sources.remote import is_url
+from tunebook.core.sources.run_files import ARGS_FILE, read_versioned
 
 MODELSCOPE = "modelscope://"
 SIDE_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.py", "LICENSE*")
@@ -104,8 +105,7 @@ _Hub = _HuggingFace | _ModelScope
 def download_model(name: str, revision: str | None, *, weights: bool) -> Path:
     """The model's folder in the hub's cache. One rank of each node asks the hub, and the others take its answer."""
     hub = _hub(name, revision)
-    launcher = psutil.Process(os.getppid() if launched_as_rank() else None)
-    job = [launcher.pid, launcher.create_time()]
+    job = _job()
     answer = cache_folder() / "hubs" / digest(socket.gethostname(), hub.endpoint, name, revision, weights)
     answer.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(answer.with_suffix(".lock")):
@@ -115,6 +115,19 @@ def download_model(name: str, revision: str | None, *, weights: bool) -> Path:
         folder = _download(hub, weights)
         write_json(answer, {"job": job, "folder": folder})
         return folder
+
+
+def _job() -> list[float]:
+    launcher = psutil.Process(os.getppid() if launched_as_rank() else None)
+    return [launcher.pid, launcher.create_time()]
+
+
+def ask_hubs_again() -> None:
+    """For a process that outlives a job, such as a notebook's."""
+    for answer in (cache_folder() / "hubs").glob("[!.]*"):
+        with suppress(InputError, OSError):
+            if not answer.suffix and read_json(answer)["job"] == _job():
+                answer.unlink()
 
 
 def commit_of(folder: Path) -> str | None:
@@ -133,6 +146,7 @@ def _hub(name: str, revision: str | None) -> _Hub:
 
 
 def _download(hub: _Hub, weights: bool) -> Path:
+    wanted: list[str] = []
     try:
         if wanted := _wanted(hub.files(), weights):
             return hub.download(wanted)
@@ -142,9 +156,18 @@ def _download(hub: _Hub, weights: bool) -> Path:
         if refusal := _refusal(hub, error):
             raise InputError(refusal) from None
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        if folder := _cached(hub, weights):
+        folder = _cached(hub)
+        lacking = (
+            [file for file in wanted or _needed(folder, weights) if not (folder / file).exists()] if folder else wanted
+        )
+        if folder and not lacking:
             log.info("using the copy of %s in the cache, without asking %s: %s", hub.name, hub.endpoint, reason)
             return folder
+        if wanted or folder:
+            raise InputError(
+                f"the download of {hub.name} from {hub.endpoint} did not finish ({reason}), and the cache lacks "
+                f"{first_few(lacking, 3)}. The same command fetches the rest. If that fails too: {hub.how_to_reach}"
+            ) from None
         raise InputError(
             f"{hub.name} is not a folder here, and {hub.endpoint} did not serve it ({reason}). {hub.how_to_reach}"
         ) from None
@@ -154,7 +177,19 @@ def _download(hub: _Hub, weights: bool) -> Path:
 def _wanted(files: Sequence[str], weights: bool) -> list[str]:
     """Subfolders' weights are other variants, or a trainer's checkpoints."""
     kinds = ([file for file in files if "/" not in file and fnmatch(file, pattern)] for pattern in WEIGHT_FILES)
-    return [file for file in files if _is_among(file, SIDE_FILES)] + (next(filter(None, kinds), []) if weights else [])
+    # An export's list of its files comes first, so that `_needed` knows what a download that was cut short lacks.
+    side_files = sorted((file for file in files if _is_among(file, SIDE_FILES)), key=lambda file: file != ARGS_FILE)
+    return side_files + (next(filter(None, kinds), []) if weights else [])
+
+
+def _needed(folder: Path, weights: bool) -> list[str]:
+    """What the files in the cache say that the model has."""
+    listed = read_versioned(folder / ARGS_FILE).get("files", []) if (folder / ARGS_FILE).is_file() else []
+    present = sorted(path.name for path in folder.iterdir())
+    for index in (name for name in present if name.endswith(".index.json")):
+        listed += sorted({*read_json(folder / index).get("weight_map", {}).values()})
+    needed = _wanted([*dict.fromkeys([*present, *listed])], weights)
+    return needed + ["model.safetensors"] * (weights and not any(_is_among(file, WEIGHT_FILES) for file in needed))
 
 
 def _is_among(file: str, patterns: Sequence[str]) -> bool:
@@ -177,9 +212,7 @@ def _refusal(hub: _Hub, error: Exception) -> str | None:
     return None
 
 
-def _cached(hub: _Hub, weights: bool) -> Path | None:
+def _cached(hub: _Hub) -> Path | None:
     with suppress(Exception):  # Each client has its own error for a model that its cache lacks.
-        folder = hub.cached()
-        if not weights or any(_is_among(path.name, WEIGHT_FILES) for path in folder.iterdir()):
-            return folder
+        return hub.cached()
     return None

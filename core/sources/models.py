@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,14 @@ from tunebook.core.sources.adapters import (
 )
 from tunebook.core.sources.downloads import local_or_downloaded, require_tunable, without_weights
 from tunebook.core.sources.fingerprints import released_digest, weights_digest
-from tunebook.core.sources.hubs import is_on_hub
+from tunebook.core.sources.hubs import download_model, is_on_hub
+from tunebook.core.sources.model_files import processor_files
 from tunebook.core.sources.run_files import (
     ARGS_FILE,
     BASE_KEY,
     BASES_FOLDER,
     CHECKPOINT_FILE,
+    NAMES_KEY,
     PEFT_FILES,
     REVISION_KEY,
     TINY_FOLDER,
@@ -37,9 +40,12 @@ from tunebook.core.sources.run_files import (
     read_settings,
     read_versioned,
     recorded_base,
+    run_around,
 )
 
 TINY = "tiny"
+SCALE_KEYS = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+COMPUTING_PACKAGES = ("tunebook", "torch", "transformers", "pillow", "pypdfium2")
 
 
 @dataclass(frozen=True)
@@ -64,19 +70,38 @@ class Source:
         """What `base_name` names."""
         return self.below.without_adapters() if self.tuning and self.below else self
 
+    @property
+    def run_folder(self) -> Path | None:
+        """Where the args.json of these weights is: in their export, or in a checkpoint's run."""
+        return find_run_folder((self.folder, *self.overlays)[-1] if is_on_hub(self.name) else self.name)
+
     def trained_with(self, setting: str) -> Any:
-        """The value of a setting in the run that wrote these weights, or None."""
-        run = find_run_folder(self.name)
-        return read_settings(run).get(setting) if run else None
+        """The value of a setting in the run that wrote these weights, or None. Of a path, an export has the name."""
+        if not (run := self.run_folder):
+            return None
+        [name, *_] = read_versioned(run / ARGS_FILE).get(NAMES_KEY, {}).get(setting) or [None]
+        return read_settings(run).get(setting, name)
 
     def processor_folder(self, config: ModelSettings) -> Path:
         """--processor-path; else the one that an adapter or checkpoint was trained with; else the base model's."""
-        name = config.processor_path or (self.trained_with("processor_path") if self.overlays else None)
-        if name:
+        if name := config.processor_path or self._trained_processor():
             return local_or_downloaded(name, weights=False)
         for overlay in self.overlays:
             check_added_tokens(overlay, self.folder)
         return self.folder
+
+    def _trained_processor(self) -> str | None:
+        if not self.below:
+            return None
+        if (folder := self.run_folder) and read_versioned(folder / ARGS_FILE).get("own_processor"):
+            if processor_files(folder) and not is_run(folder):  # An export carries it, in place of its path.
+                return str(folder)
+            if not (folder := run_around(folder)):
+                raise InputError(
+                    f"{self.name} was trained with another processor than its base's. Give --processor-path"
+                )
+        name = folder and read_settings(folder).get("processor_path")
+        return str(name) if name else self.below._trained_processor()
 
     def check_vocabulary(self, token_ids: Mapping[str, int], embedding_rows: int) -> None:
         """Refuses a tokenizer with ids that the model has no embedding for."""
@@ -89,6 +114,18 @@ class Source:
 
     def fingerprint(self) -> str:
         return self._digest(weights_digest)
+
+    def setup_digest(self, config: ModelSettings) -> str:
+        """Of what decides a result besides the `fingerprint`: the adapters' scales, and the processor's files."""
+        adapters = [read_json(path) for overlay in self.overlays if (path := overlay / PEFT_FILES[0]).is_file()]
+        scales = [[adapter.get(key) for key in SCALE_KEYS] for adapter in adapters]
+        files = processor_files(self.processor_folder(config))
+        return digest(scales, [(path.name, file_digest(path)) for path in files])
+
+    def cache_key(self, config: ModelSettings) -> str:
+        """Covers this model wherever its outputs are kept, with the code and the settings that compute them."""
+        filling = config.init_strategy and (config.init_strategy, config.seed)
+        return digest(self.fingerprint(), self.setup_digest(config), filling, [*map(version, COMPUTING_PACKAGES)])
 
     def has_fingerprint(self, recorded: str) -> bool:
         return recorded == self.fingerprint() or recorded == self._digest(released_digest)
@@ -128,7 +165,11 @@ def resolve_source(
 def _base_of_resumed_run(run: Path, load: str) -> Source | None:
     """The run's own copy, if the same --load now names other weights or none."""
     args = read_versioned(run / ARGS_FILE) if is_run(run) and list_checkpoints(run) else {}
-    if "loaded" not in args or args["settings"]["load"] != without_secrets(load) or is_on_hub(args["loaded"]):
+    if (
+        "loaded" not in args
+        or without_secrets(args["settings"]["load"]) != without_secrets(load)
+        or is_on_hub(args["loaded"])
+    ):
         return None
     with suppress(InputError):
         if find_source(load).has_fingerprint(args["identity"]["base model"]):
@@ -260,6 +301,15 @@ def find_run_folder(model: str | Path | None, adapters: Sequence[str | Path] = (
         if (folder / ARGS_FILE).is_file():
             return folder
     return None
+
+
+def fetch_run_folder(config: ModelSettings) -> Path | None:
+    """`find_run_folder` of --load, which may be on a hub. No weights are downloaded."""
+    if not config.load or config.load in (TINY, *config.USUAL_CHECKPOINTS):
+        return None
+    if is_on_hub(config.load):
+        return find_run_folder(download_model(config.load, config.revision, weights=False))
+    return find_run_folder(without_weights(config.load, config.MODEL_TYPES))
 
 
 def read_config(folder: Path, *model_types: str) -> dict[str, object]:

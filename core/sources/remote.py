@@ -11,7 +11,7 @@ from typing import IO, Any, TypeVar
 
 from tunebook.core.console import log
 from tunebook.core.errors import InputError, RunError
-from tunebook.core.files import partial_path
+from tunebook.core.files import free_partial_path, partial_path, require_inside
 
 T = TypeVar("T")
 
@@ -154,7 +154,7 @@ class Remote:
 
     def download(self, name: str, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._retrying(lambda: self._files.get_file(self._path(name), str(partial_path(path))))
+        self._retrying(lambda: self._files.get_file(self._path(name), str(free_partial_path(path))))
         partial_path(path).replace(path)
 
     def upload(self, path: Path, name: str) -> None:
@@ -165,11 +165,16 @@ class Remote:
 
     def _put(self, name: str, send: Callable[[str], object]) -> None:
         """An object appears whole, but a kill can tear a local file."""
-        place = self._path(name)
-        self._retrying(lambda: send(str(partial_path(Path(place))) if self._is_local else place))
+        place = self._place_to_change(name)
+        self._retrying(lambda: send(str(free_partial_path(Path(place))) if self._is_local else place))
         if self._is_local:
             self._retrying(lambda: partial_path(Path(place)).replace(place))
 
     def delete(self, name: str) -> None:
         # One at a time: OBS rejects the bulk request that s3fs sends.
-        self._retrying(lambda: self._files.rm_file(self._path(name)))
+        self._retrying(partial(self._files.rm_file, self._place_to_change(name)))
+
+    def _place_to_change(self, name: str) -> str:
+        if self._is_local:
+            require_inside(Path(self._root), Path(self._path(name)).parent)
+        return self._path(name)

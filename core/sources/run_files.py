@@ -12,16 +12,21 @@ from tunebook.core.results import PREDICTIONS_FILE, SAMPLES_FILE, SCORES_FILE
 
 FORMAT_VERSION = 1
 
+Args = dict[str, Any]  # the content of an args.json
+
 ARGS_FILE = "args.json"
 CHECKPOINT_FILE = "checkpoint.json"
 DATA_FILE = "data-rows.json"
 TINY_FOLDER, BASES_FOLDER = "tiny-base", "bases"
+TEMPLATES_FOLDER = "additional_chat_templates"  # the one folder inside a model's
 # They go up with every checkpoint. The settings come first, since they mark the place as a run.
 RUNNING_FILES = (ARGS_FILE, DATA_FILE, "parameters.json", "metrics.jsonl", "train.log")
 BEFORE_FOLDER = "before-training"  # the evaluation at step 0
 BEFORE_FILES = tuple(f"{BEFORE_FOLDER}/{name}" for name in (SCORES_FILE, PREDICTIONS_FILE, SAMPLES_FILE))
 REFERENCE_FILE = "reference-scores.npz"  # for DPO
 UNFINISHED = "unfinished"  # in an export's args.json, while its files are being replaced
+SCORED_KEY = "export_was_scored"  # in a run's args.json: whether eval.json is of the very weights in export/
+NAMES_KEY = "file_names"  # in an export's args.json, in place of the settings that hold paths
 BASE_KEY, REVISION_KEY = "base_model_name_or_path", "revision"  # as peft names them
 # The two forms of "tuned weights alone": the file that describes them, and the file that holds them.
 PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -70,14 +75,26 @@ def _holds_checkpoint(folder: Path) -> bool:
 
 def read_settings(run_folder: Path) -> dict[str, Any]:
     """Other trainers write an args.json too; theirs gives no settings."""
-    return dict(read_versioned(run_folder / ARGS_FILE).get("settings", {}))
+    settings = read_versioned(run_folder / ARGS_FILE).get("settings", {})
+    return settings if isinstance(settings, dict) else {}
+
+
+def run_around(folder: Path) -> Path | None:
+    """The run itself, or the one that this export lies in and was made from."""
+    if is_run(folder):
+        return folder
+    if not (is_run(folder.parent) and (folder / ARGS_FILE).is_file()):
+        return None
+    own, runs = (read_versioned(each / ARGS_FILE).get("identity", {}) for each in (folder, folder.parent))
+    # A later version may have added to the run's.
+    return folder.parent if own and isinstance(own, dict) and own.items() <= runs.items() else None
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
     content = read_json(path)
     if not isinstance(content, dict):
         raise InputError(f"{path}: expected a JSON object")
-    if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+    if content.get("format_version", FORMAT_VERSION) not in range(FORMAT_VERSION + 1):
         raise InputError(f"{path} has format version {content['format_version']}; upgrade tunebook to read it")
     return content
 
@@ -92,7 +109,7 @@ def recorded_base(tuned: Path, base: str) -> str | None:
     if "adapted_fingerprint" in args and not is_checkpoint:
         return str(args["adapted_fingerprint"])
     # Version 0.1.0 recorded only what was loaded. An adapter that continued another has the base of that one.
-    loaded = os.path.normpath(args.get("settings", {}).get("load") or "").lstrip("./~")
+    loaded = os.path.normpath(str((args and read_settings(path.parent).get("load")) or "")).lstrip("./~")
     was_loaded = loaded and f"/{base}".endswith((f"/{loaded}", f"/{loaded}/export", f"/{loaded}-base"))
     return args.get("identity", {}).get("base model") if is_checkpoint or was_loaded else None
 

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tunebook.core.console import log, without_secrets
+from tunebook.core.console import USERS_TEXT, log, without_secrets
 from tunebook.core.data.batches import Batches, micro_batch_size
 from tunebook.core.errors import InputError
 from tunebook.core.files import digest, json_line
@@ -15,22 +15,34 @@ from tunebook.core.hardware import ranks
 from tunebook.core.settings import HUB_PREFIX, RunConfig, SavingSettings, StorageSettings, flag
 from tunebook.core.sources.hubs import commit_of
 from tunebook.core.sources.models import Source
-from tunebook.core.sources.run_files import FORMAT_VERSION
+from tunebook.core.sources.run_files import FORMAT_VERSION, SCORED_KEY, Args
+from tunebook.core.sources.stored_settings import ROWS_KEY, is_partly_hidden
 from tunebook.core.verbs import uses
 
 LIBRARIES = ("tunebook", "torch", "transformers", "peft", "accelerate")
 COMMANDS = ("pre_command", "post_command")  # They may hold any kind of secret.
-BASE = "base model"
+BASE, SETUP = "base model", "processor or the adapter's config"
+GO_ON = "To go on from its weights in a new run, give it as --load and name a new --save"
 
-Args = dict[str, Any]
+
+def left_at_default(config: RunConfig) -> list[str]:
+    """Ask before a recipe fills any in."""
+    return [
+        field.name
+        for field in dataclasses.fields(config)
+        if getattr(config, field.name)
+        == (field.default_factory() if callable(field.default_factory) else field.default)
+    ]
 
 
 def describe_run(config: RunConfig, source: Source, batches: Batches[Any], identity: Mapping[str, Any]) -> Args:
     """Every rank must call this."""
     settings, data = _resolved_settings(config), batches.dataset.fingerprint
     loaded, adapted = ranks.on_main(lambda: (source.fingerprint(), source.without_adapters().fingerprint()))
+    setup = ranks.on_main(lambda: source.setup_digest(config))
     args = {
         "format_version": FORMAT_VERSION,
+        "recipe": config.recipe_name(),
         "settings": settings,
         "world_size": ranks.world_size(),
         "total_steps": batches.total_steps,
@@ -38,6 +50,7 @@ def describe_run(config: RunConfig, source: Source, batches: Batches[Any], ident
         "identity": {
             "training data": digest(data, config.data_weights) if set(config.data_weights) - {1} else data,
             BASE: loaded,
+            SETUP: setup,
             **{flag(name): getattr(config, name) for name in ("seed", "global_batch_size", "shuffle")},
             **_lora_identity(settings, source),
             **identity,
@@ -46,6 +59,7 @@ def describe_run(config: RunConfig, source: Source, batches: Batches[Any], ident
         "loaded_revision": source.revision,
         "hub_commit": commit_of(source.folder),
         "adapted_fingerprint": adapted,
+        "own_processor": source.processor_folder(config) != source.folder,
         "sources": batches.mixture(),
         "result_files": config.RESULT_FILES,
     }
@@ -68,32 +82,59 @@ def _lora_identity(settings: Mapping[str, Any], source: Source) -> dict[str, Any
 
 def require_same_run(place: object, earlier: Args, args: Args, source: Source, *, any_base: bool) -> None:
     before = _lora_identity(earlier["settings"], source) | earlier["identity"]
-    if any_base or source.has_fingerprint(before[BASE]):
+    if any_base:
+        before = {name: before[name] for name in before if name not in (BASE, SETUP)}
+    elif source.has_fingerprint(before[BASE]):
         del before[BASE]
-    differences = [
+    differing = _differences(before, args["identity"])
+    causes = [
         f"{name} was {json.dumps(old)} and is now {json.dumps(new)}" if name.startswith("--") else f"the {name} differs"
-        for name, (old, new) in _differences(before, args["identity"]).items()
+        for name, (old, new) in differing.items()
     ]
-    if differences:
+    if causes:
+        is_reread = "training data" in differing and "recipe" not in earlier
         raise InputError(
-            f"cannot resume {place}, which began with other settings: {'; '.join(differences)}. "
-            "Repeat its command, or name a new place for a new run"
+            f"cannot resume {place}, which began with other settings: {'; '.join(causes)}. "
+            + "This version of tunebook may also read or split the same files otherwise. " * is_reread
+            + "--allow-other-base accepts a changed base model. " * bool(differing.keys() & {BASE, SETUP})
+            + f"Repeat its command, or name a new place for a new run. {GO_ON}"
         )
+
+
+def require_same_input(earlier: Args, args: Args, config: RunConfig) -> None:
+    """For a run with no step left, whose export would otherwise record what it was never trained with."""
+    held = _settings_at(earlier, args, args["total_steps"])[0]
+    if changed := {
+        name: both for name, both in _differences(held, args["settings"]).items() if name in config.input_settings()
+    }:
+        causes = ", ".join(f"{flag(name)} {json.dumps(old, ensure_ascii=False)}" for name, (old, _) in changed.items())
+        raise InputError(
+            f"{config.save} has finished its training with {causes}, so no step is left for another value. {GO_ON}"
+        )
+
+
+def _settings_at(earlier: Args, args: Args, step: int) -> tuple[Args, list[Args]]:
+    """With the changes up to it. What was changed for steps that have been lost since never held."""
+    held, changes = dict(earlier["settings"]), list(earlier.get("changes", ()))
+    held |= {name: "***" for name in COMMANDS if held.get(name)}
+    while changes and changes[-1]["from_step"] > step:
+        held |= {name: old for name, (old, _) in changes.pop()["settings"].items()}
+    for name, now in args["settings"].items():
+        # Earlier versions hid other parts of a URL.
+        if is_partly_hidden(earlier, held.get(name)) and _hidden(held[name]) == _hidden(now):
+            held[name] = now
+    return held, changes
 
 
 def continued(earlier: Args | None, args: Args, config: RunConfig, steps_done: int, data: Collection[str]) -> Args:
     """`args` with the run's history. `data` are the fingerprints of all that the job has opened."""
-    basis = digest(sorted(data), [args["settings"][name] for name in ("val_ratio", "max_samples", *config.SCORING)])
+    scoring = [args["settings"][name] for name in ("val_ratio", "max_samples", *config.SCORING)]
+    basis = digest(sorted(data), scoring, *filter(None, [args[ROWS_KEY]]))
     if not (earlier and steps_done):
         return args | {"changes": [], "eval_sets": [basis]}
 
-    # What was changed for steps that have been lost since never held.
-    held, changes = dict(earlier["settings"]), list(earlier.get("changes", ()))
-    held |= {name: "***" for name in COMMANDS if held.get(name)}
-    while changes and changes[-1]["from_step"] > steps_done:
-        held |= {name: old for name, (old, _) in changes.pop()["settings"].items()}
-    held, settings = {name: _hidden(value) for name, value in held.items()}, dict(args["settings"])
-
+    (held, changes), settings = _settings_at(earlier, args, steps_done), dict(args["settings"])
+    held = _without_secrets(held, config)
     if steps_done == args["total_steps"]:
         if idle := [name for name in _differences(held, settings) if _only_trains(config, name)]:
             log.warning("no step is left to train, so these have no effect: %s", ", ".join(map(flag, idle)))
@@ -101,13 +142,16 @@ def continued(earlier: Args | None, args: Args, config: RunConfig, steps_done: i
         args = args | {name: earlier[name] for name in ("world_size", "versions")}
     changed = _differences(held, settings)
     for name, (old, new) in changed.items():
-        log.info("resuming with a change: %s was %s and is now %s", flag(name), json.dumps(old), json.dumps(new))
+        values = json.dumps(old), json.dumps(new)
+        log.info("resuming with a change: %s was %s and is now %s", flag(name), *values, extra=USERS_TEXT)
     if changed:
         changes.append({"from_step": steps_done + 1, "settings": changed})
 
     # Version 0.1.0 kept no list.
     known = earlier.get("eval_sets") or ["" if changed.keys() & {"eval_data_path", *config.SCORING} else basis]
     eval_sets = [*known, *[basis] * (basis not in known)]
+    unchanged = [name for name in earlier.get("defaults", held) if name not in changed]
+    args = args | {"defaults": [*dict.fromkeys([*args["defaults"], *unchanged])], SCORED_KEY: earlier.get(SCORED_KEY)}
     return args | {"settings": settings, "changes": changes, "eval_sets": eval_sets, "eval_set": eval_sets.index(basis)}
 
 
@@ -124,7 +168,12 @@ def _resolved_settings(config: RunConfig) -> dict[str, Any]:
     settings = dataclasses.asdict(config) | limit | {name: "***" for name in COMMANDS if getattr(config, name)}
     if config.processor_path and Path(config.processor_path).exists():
         settings["processor_path"] = Path(config.processor_path).absolute()
-    return {name: _hidden(_absolute(value)) for name, value in settings.items()}
+    return _without_secrets({name: _absolute(settings[name]) for name in settings if name != "undecided"}, config)
+
+
+def _without_secrets(settings: Args, config: RunConfig) -> Args:
+    """What the model is run with stays as it is: a URL in a prompt is text."""
+    return {name: value if name in config.INHERITED else _hidden(value) for name, value in settings.items()}
 
 
 def _absolute(value: Any) -> Any:
@@ -136,6 +185,8 @@ def _absolute(value: Any) -> Any:
 
 
 def _hidden(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_hidden, value)]
     return without_secrets(value) if isinstance(value, str) else value
 
 

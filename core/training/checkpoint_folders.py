@@ -1,10 +1,25 @@
 """Commits and removes checkpoints' folders. A file that someone else has put into one stays."""
 
 import shutil
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from tunebook.core.files import commit_folder, flush_to_disk, remove_folder
 from tunebook.core.sources.run_files import CHECKPOINT_FILE, is_checkpoint_file
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Which checkpoints stay. One that the clock asked for takes no other's place, and goes when there is a newer."""
+
+    newest: int = 0  # 0 keeps all
+    by_clock: Collection[int] = ()
+    also: Collection[int] = ()
+
+    def kept(self, steps: Sequence[int]) -> set[int]:
+        """`steps` are in order."""
+        return {*[step for step in steps if step not in self.by_clock][-self.newest :], *steps[-1:], *self.also}
 
 
 def remove_checkpoint(folder: Path) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import shutil
 import warnings
 from collections.abc import Collection, Generator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from tunebook.core.model.parameters import trainable_parameters
 from tunebook.core.model.shards import whole
 from tunebook.core.sources.remote import Remote
 from tunebook.core.sources.run_files import CHECKPOINT_FILE, FORMAT_VERSION, list_checkpoints, read_versioned
-from tunebook.core.training.checkpoint_folders import commit_checkpoint, remove_checkpoint, set_aside
+from tunebook.core.training.checkpoint_folders import Retention, commit_checkpoint, remove_checkpoint, set_aside
 from tunebook.core.training.mirror import Mirror
 from tunebook.core.training.step import StepCounters, TrainStep
 from tunebook.core.weights.checksums import checksum, find_damage
@@ -66,7 +66,7 @@ class Checkpoints:
     def local_steps(self) -> list[int]:
         return [step for step, folder in list_checkpoints(self._run).items() if (folder / CHECKPOINT_FILE).is_file()]
 
-    def snapshot(self, step: int, *, to_host: bool = False) -> Snapshot:
+    def snapshot(self, step: int, *, to_host: bool, by_clock: bool = False) -> Snapshot:
         """Unless it is copied `to_host`, it must be written before training goes on."""
         state = self._state()
         if to_host:
@@ -74,6 +74,7 @@ class Checkpoints:
         manifest = {
             "format_version": FORMAT_VERSION,
             "step": step,
+            "by_clock": by_clock,
             "counters": dataclasses.asdict(self._step.counters),
             "trainable": sorted(map(stored_name, trainable_parameters(self._step.model))),
         }
@@ -154,12 +155,21 @@ class Checkpoints:
             + (f"The same command resumes from step {max(earlier)}" if earlier else "There is no earlier checkpoint")
         )
 
-    def prune(self, newest: int, also: Collection[int] = ()) -> None:
-        """Keeps the `newest` checkpoints (all, if 0) and the steps in `also`."""
-        if self.owner and newest:
-            for step, folder in list(list_checkpoints(self._run).items())[:-newest]:
-                if step not in also:
-                    remove_checkpoint(folder)
+    def steps_by_clock(self) -> set[int]:
+        found = set()
+        for step in self.local_steps():
+            with suppress(InputError):  # It is damaged.
+                found |= {step} if read_versioned(self.folder(step) / CHECKPOINT_FILE).get("by_clock") else set()
+        return found
+
+    def bytes_per_rank(self) -> int:
+        weights = trainable_parameters(self._step.model).values()
+        return sum(weight.numel() * weight.itemsize for weight in weights) * (1 + len(MOMENTS)) // ranks.world_size()
+
+    def prune(self, retention: Retention) -> None:
+        found = list_checkpoints(self._run) if self.owner else {}
+        for step in sorted(found.keys() - retention.kept([*found])):
+            remove_checkpoint(found[step])
 
     def fetch(self, step: int) -> str | None:
         """Makes a checkpoint ready to load, and returns what is wrong with it, if anything."""

@@ -8,8 +8,8 @@ from tunebook.core.data.memory import DataMemory
 from tunebook.core.files import json_line, write_text
 from tunebook.core.hardware import ranks
 from tunebook.core.sources.models import Source
-from tunebook.core.sources.run_files import ARGS_FILE, DATA_FILE, FORMAT_VERSION, list_checkpoints, read_versioned
-from tunebook.core.training.args import Args, require_same_run
+from tunebook.core.sources.run_files import ARGS_FILE, DATA_FILE, FORMAT_VERSION, Args, list_checkpoints, read_versioned
+from tunebook.core.training.args import require_same_run
 from tunebook.core.training.mirror import Mirror
 
 
@@ -21,6 +21,7 @@ class EarlierRun:
         self._args: dict[object, Args] = {}  # by place
         steps = ranks.on_main(lambda: [*list_checkpoints(folder)] or [0] * (folder / "export" / ARGS_FILE).exists())
         uploaded = mirror.steps() if mirror else []
+        self.last_step = max([*steps, *uploaded], default=0)
         self._bucket_is_ahead = max(uploaded, default=-1) > max(steps, default=-1)
         if steps:
             self._args[folder] = ranks.on_main(lambda: read_versioned(folder / ARGS_FILE))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tunebook.core.console import log, without_secrets
+from tunebook.core.console import USERS_TEXT, log, without_secrets
 from tunebook.core.errors import InputError, first_few
 from tunebook.core.files import json_line, json_text
 from tunebook.core.hardware import ranks
@@ -118,7 +118,8 @@ class Evaluation:
             return
         for row in self.predictions[:shown]:
             reference = f"  (reference: {row['reference']!r:.100})" if row.get("reference") is not None else ""
-            log.info("%s: %s%s", row["id"], f"{row['prediction']!r:.300}", reference)
+            cut = "  (cut off by --max-new-tokens)" * bool(row.get("reached_cap"))
+            log.info("%s: %s%s%s", row["id"], f"{row['prediction']!r:.300}", cut, reference, extra=USERS_TEXT)
         if self.scores:
             log.info("scores: %s (in %s)", format_scores(self.scores, self.intervals), folder / SCORES_FILE)
         if doubtful := self.doubtful():

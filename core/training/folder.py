@@ -9,18 +9,26 @@ import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import get_args
 
 from tunebook.core.console import log, printable
 from tunebook.core.data.images import is_stray
 from tunebook.core.errors import InputError
-from tunebook.core.files import make_output_folder
+from tunebook.core.files import make_output_folder, require_inside
 from tunebook.core.hardware import ranks
-from tunebook.core.sources.run_files import ARGS_FILE, read_settings
+from tunebook.core.settings import Tracker
+from tunebook.core.sources.run_files import ARGS_FILE, BASES_FOLDER, BEFORE_FOLDER, TEMPLATES_FOLDER, read_settings
 
 LOCK_FILE = ".tunebook-run"
 # A run never touches these. `plan` and `check` write the last two, often given the command that is to train.
 TOLERATED = ("lost+found", "plan.json", "sheet.png")
+# What a run appends to, or writes into. Its other files are replaced by renaming, which follows no link.
+WRITTEN_IN_PLACE = (
+    *(LOCK_FILE, ".*.lock", "train.log", "metrics.jsonl", "checkpoints", "checkpoints/*step-*", "export"),
+    *(f"export/{TEMPLATES_FOLDER}", BEFORE_FOLDER, BASES_FOLDER, "profile", "profile/*", *get_args(Tracker)),
+)
 
 
 @contextmanager
@@ -35,7 +43,7 @@ def claim_folder(folder: Path) -> Iterator[bool]:
             stack.enter_context(_locked(folder))
         if owner:
             for leftover in [*folder.glob(".*.partial"), *folder.glob("checkpoints/.*.partial")]:
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+                leftover.unlink() if leftover.is_symlink() or leftover.is_file() else shutil.rmtree(leftover)
         ranks.barrier()
         yield owner
 
@@ -49,6 +57,8 @@ def _locked(folder: Path) -> Iterator[str]:
     )
     if not is_run and not all(is_stray(path) or path.name in TOLERATED for path in folder.iterdir()):
         raise InputError(f"--save {folder} holds files but is not a run. Name a new or empty folder")
+    entries = [*folder.glob("*"), *folder.glob("*/*")]  # A plain name would not find a link that leads nowhere yet.
+    require_inside(folder, *(path for path in entries if _is_written_in_place(path.relative_to(folder))))
     with (folder / LOCK_FILE).open("a+") as file:
         try:
             # A process lock: it ends with this process, and loader workers do not inherit it.
@@ -64,6 +74,10 @@ def _locked(folder: Path) -> Iterator[str]:
         file.flush()
         os.fsync(file.fileno())
         yield token
+
+
+def _is_written_in_place(name: Path) -> bool:
+    return any(fnmatchcase(name.as_posix(), pattern) for pattern in WRITTEN_IN_PLACE)
 
 
 class _AppendingHandler(logging.Handler):

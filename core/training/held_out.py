@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tunebook.core.console import log
 from tunebook.core.data.memory import remembering
@@ -11,8 +11,9 @@ from tunebook.core.data.reader import Reader
 from tunebook.core.data.selection import Selection
 from tunebook.core.errors import InputError
 from tunebook.core.settings import RunConfig
-from tunebook.core.sources.models import find_run_folder
-from tunebook.core.sources.run_files import is_run, read_settings
+from tunebook.core.sources.models import fetch_run_folder
+from tunebook.core.sources.run_files import ARGS_FILE, NAMES_KEY, read_settings, read_versioned, run_around
+from tunebook.core.sources.stored_settings import typed_settings
 from tunebook.core.training.earlier import EarlierRun
 
 T = TypeVar("T")
@@ -23,13 +24,19 @@ OTHERS = ("val_ratio", "columns", "ignore_fields", "encoding", "seed")
 
 def held_out_by_loaded_run(config: RunConfig, reader: Reader[T]) -> Selection[T] | None:
     """Opens its data as that run did. Every rank must call this."""
-    if not (folder := find_run_folder(config.load)) or not (settings := read_settings(folder)).get("data_path"):
+    if not (loaded := fetch_run_folder(config)):
         return None
-    stored = {name: _restored(name, settings.get(name, getattr(RunConfig, name))) for name in (*PATHS, *OTHERS)}
-    earlier = replace(config, **stored, max_samples=None, on_bad_row="skip")
+    folder = run_around(loaded) or loaded
+    settings = read_settings(folder)
+    if not settings.get("data_path"):
+        _require_held_out_flags(loaded, config)
+        return None
+    defaults = {name: getattr(RunConfig, name) for name in (*PATHS, *OTHERS)}
+    stored = typed_settings(type(config), settings, defaults, folder / ARGS_FILE)
+    earlier = replace(config, **defaults | stored, max_samples=None, on_bad_row="skip")
     log.info("looking for the evaluation data of %s, to leave it out", folder)
     try:
-        with remembering(EarlierRun(folder.parent if is_run(folder.parent) else folder, None).memory):
+        with remembering(EarlierRun(folder, None).memory):
             return open_evaluation(earlier, reader) if earlier.eval_data_path else open_training(earlier, reader)[1]
     except InputError as error:
         message = f"the data of {folder} cannot be opened, so its evaluation rows are not known: {error}"
@@ -39,7 +46,12 @@ def held_out_by_loaded_run(config: RunConfig, reader: Reader[T]) -> Selection[T]
         return None
 
 
-def _restored(name: str, value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple(_restored(name, each) for each in value)
-    return Path(value) if name in PATHS and value else value
+def _require_held_out_flags(export: Path, config: RunConfig) -> None:
+    """An export does not say where its data is."""
+    names = read_versioned(export / ARGS_FILE).get(NAMES_KEY, {})
+    was_evaluated = "eval_data_path" in names or read_settings(export).get("val_ratio")
+    if was_evaluated and not (config.eval_data_path or config.val_ratio):
+        raise InputError(
+            f"{export} is an export without its run, so its evaluation rows are not known. "
+            "Give that run's --eval-data-path or --val-ratio"
+        )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tunebook.core.errors import InputError
-from tunebook.core.files import json_line
+from tunebook.core.files import json_line, require_inside
 from tunebook.core.results import remove_results, write_results
 
 JOURNAL_FILE = ".tunebook-journal"
@@ -22,6 +22,7 @@ class Journal(Mapping[str, Any]):
     """
 
     def __init__(self, folder: Path) -> None:
+        require_inside(folder, folder / JOURNAL_FILE)
         self._folder, self._file = folder, (folder / JOURNAL_FILE).open("a+b")
         self._offsets: dict[str, int] = {}
 

@@ -5,7 +5,7 @@ rank moves its own share of the files.
 """
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -23,7 +23,7 @@ from tunebook.core.sources.run_files import (
     list_checkpoints,
 )
 from tunebook.core.training.bucket import LEASE_FILE, RECEIPT_FILE, RECORD_FILE, Bucket, checkpoint_files
-from tunebook.core.training.checkpoint_folders import commit_checkpoint
+from tunebook.core.training.checkpoint_folders import Retention, commit_checkpoint
 from tunebook.core.weights.checksums import is_own_share
 
 _outer_end: ContextVar[ExitStack | None] = ContextVar("outer_end", default=None)
@@ -137,14 +137,12 @@ class Mirror:
 
         ranks.together(send, ranks.is_main())
 
-    def prune(self, newest: int, also: Collection[int]) -> None:
-        """Keeps the `newest` whole checkpoints (all, if 0) and the steps in `also`."""
-
+    def prune(self, retention: Retention) -> None:
         def remove() -> None:
             self.bucket.require_lease()
             found, last = checkpoint_files(self.bucket.listing()), max(list_checkpoints(self._folder), default=0)
             whole = [step for step in found if CHECKPOINT_FILE in found[step] and step <= last]
-            for step in found.keys() - {*whole[-newest:], *also}:
+            for step in found.keys() - retention.kept(whole):
                 for file in sorted(found[step], key=lambda file: file != CHECKPOINT_FILE):
                     self.bucket.delete(f"checkpoints/step-{step}/{file}")
 

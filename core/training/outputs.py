@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from tunebook.core.console import log
 from tunebook.core.errors import InputError, first_few
-from tunebook.core.files import write_json
+from tunebook.core.files import is_inside, write_json
 from tunebook.core.hardware import ranks
 from tunebook.core.results import EVALUATION_FILES, SCORES_FILE, own_results
 from tunebook.core.sources.run_files import (
@@ -73,7 +73,9 @@ def _results(folder: Path, names: Collection[str]) -> set[str]:
 
 def _clear_the_way(bucket: Bucket, folder: Path) -> dict[str, tuple[int, int]]:
     """Removes our earlier exports that are about to be replaced, with their scores. Returns the files to send."""
-    paths = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
+    paths = [
+        path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file() and is_inside(folder, path)
+    ]
     names = [
         path.as_posix()
         for path in paths

@@ -1,5 +1,6 @@
 """A training run's folder and bookkeeping. The recipe's trainer drives it."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -12,18 +13,21 @@ from tunebook.core.console import log, without_secrets
 from tunebook.core.data.batches import Batches
 from tunebook.core.data.memory import remembering
 from tunebook.core.data.samples import Batch
-from tunebook.core.errors import InputError
+from tunebook.core.errors import InputError, on_every_rank
 from tunebook.core.files import write_json, write_once, write_text
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.device import peak_memory_gib
 from tunebook.core.hardware.peak import peak_tflops
 from tunebook.core.model.parameters import Groups, count_parameters, parameter_table
+from tunebook.core.results import remove_results
 from tunebook.core.settings import RunConfig
 from tunebook.core.signals import catching_stop_signals
 from tunebook.core.sources.bases import keep_bases
+from tunebook.core.sources.export_record import export_record, tracked_settings
 from tunebook.core.sources.models import Source
-from tunebook.core.sources.run_files import ARGS_FILE, BASE_KEY, BEFORE_FILES, BEFORE_FOLDER
-from tunebook.core.training.args import BASE, continued, describe_run
+from tunebook.core.sources.run_files import ARGS_FILE, BASE_KEY, BEFORE_FILES, BEFORE_FOLDER, SCORED_KEY
+from tunebook.core.sources.stored_settings import ROWS_KEY
+from tunebook.core.training.args import BASE, GO_ON, continued, describe_run, left_at_default, require_same_input
 from tunebook.core.training.checkpoints import Checkpoints
 from tunebook.core.training.earlier import EarlierRun
 from tunebook.core.training.endings import finish_saving, save_what_is_left
@@ -38,6 +42,9 @@ from tunebook.core.training.step import TrainStep
 from tunebook.core.training.trackers import require_trackers, start_trackers
 from tunebook.core.training.utilisation import Utilisation
 from tunebook.core.weights.card import add_scores
+from tunebook.core.weights.exported import is_converted, load_exported_weights
+
+STEPS_TO_CHOOSE_FROM = 5
 
 
 @contextmanager
@@ -61,6 +68,9 @@ def open_run(config: RunConfig) -> Iterator["Run"]:
         except Exception as error:
             if run._training:
                 save_what_is_left(run._training.saver, run._last_finished_step(), error, folder)
+            elif isinstance(error, InputError) and run._may_read_other_rows():
+                cause = f"An earlier version of tunebook began {folder}, and may have read its data otherwise"
+                error.args = (f"{error}\n{cause}. {GO_ON}",)
             raise
         if run._training:
             finish_saving(run._training.saver, folder)
@@ -80,10 +90,14 @@ class _Training:
     saver: Saver
     profiler: Any
     utilisation: Utilisation | None
+    also_kept: Collection[str]
 
 
 class Run:
-    """In order: `describe`, `start`, per step `log_step` and `save_then_evaluate`, `prepare_export`, and `finish`."""
+    """In order: `describe`, `start`, per step `log_step` and `save_then_evaluate`, `prepare_export`, and `finish`.
+
+    A recipe whose export rounds or merges weights calls `load_export` before its last evaluation.
+    """
 
     def __init__(self, config: RunConfig, owner: bool, mirror: Mirror | None, cleanup: ExitStack) -> None:
         self.folder = config.path("save")
@@ -92,7 +106,8 @@ class Run:
         self._config, self._owner, self._mirror, self._cleanup = config, owner, mirror, cleanup
         self._earlier = EarlierRun(self.folder, mirror)
         cleanup.enter_context(remembering(self._earlier.memory))
-        self._logged_step = 0
+        self._logged_step, self._defaults = 0, left_at_default(config)
+        self._holds_export: bool | None = None  # unknown
         self._report = Report(self.folder) if ranks.is_main() else None
         self._description: _Description | None = None
         self._training: _Training | None = None
@@ -107,6 +122,9 @@ class Run:
     def _started(self) -> _Training:
         assert self._training, "call `start` first"
         return self._training
+
+    def _may_read_other_rows(self) -> bool:
+        return not self._description and self._earlier.args is not None and "recipe" not in self._earlier.args
 
     def _last_finished_step(self) -> int | None:
         """None in the middle of an update, and before its line is in the metrics."""
@@ -128,18 +146,26 @@ class Run:
         evaluates: bool,
         identity: Mapping[str, Any] | None = None,
         evaluates_each_epoch: bool = False,
+        rows_used: Mapping[str, list[Any]] | None = None,
     ) -> None:
         """Settles what this run is, before any weights load. An earlier run in the folder must be the same one.
 
         `identity` adds to what may not change on resuming: data, base model, seed, global batch and LoRA's sizes.
+        `rows_used` comes from the function of that name, for a recipe whose rows bring their own prompts.
         """
         intervals = config.eval_interval, batches.order.steps_per_epoch * evaluates_each_epoch
+        if config.export_best and not any(0 < interval < batches.total_steps for interval in intervals):
+            intervals = math.ceil(batches.total_steps / STEPS_TO_CHOOSE_FROM), 0
+            log.info("evaluating every %d step(s), so that --export-best has steps to choose from", intervals[0])
         self._config = config
         self._description = _Description(source, batches.total_steps, tuple(filter(None, intervals)))
         if config.export_best and not evaluates:
             raise InputError("--export-best needs --eval-data-path")
         self.args = describe_run(config, source, batches, identity or {})
+        self.args |= {"defaults": self._defaults, ROWS_KEY: dict(rows_used or {})}
         self._earlier.require_same(self.args, source, any_base=config.allow_other_base)
+        if self._earlier.args and self._earlier.last_step == batches.total_steps:
+            require_same_input(self._earlier.args, self.args, config)
         if self._mirror:
             self._mirror.claim(self._cleanup)
             self._earlier.download_if_ahead()
@@ -193,7 +219,8 @@ class Run:
             write_json(self.folder / "parameters.json", counts)
             for stale in () if done else BEFORE_FILES:
                 (self.folder / stale).unlink(missing_ok=True)
-        trackers = start_trackers(config.report_to, self.folder, self.args["settings"]) if ranks.is_main() else []
+        tracked = tracked_settings(type(config), self.args["settings"])
+        trackers = start_trackers(config.report_to, self.folder, tracked) if ranks.is_main() else []
         metrics = MetricsLog(self.folder / "metrics.jsonl", done, total_steps, trackers, self.args.get("eval_set", 0))
         profiler = None
         self._cleanup.callback(metrics.close)
@@ -209,12 +236,13 @@ class Run:
         self._cleanup.enter_context(catching_stop_signals())
         saver = Saver(checkpoints, metrics, config, range(done, total_steps), before_saving)
         self._cleanup.callback(saver.close)
+        saver.require_best_checkpoint()
         if done:
             saver.upload()  # An earlier job may have ended before it could.
         step.finished = self._logged_step = done
         peaks = ranks.gather(config.peak_tflops or peak_tflops(step.device, step.dtype))
         utilisation = Utilisation(step.model, fmean(filter(None, peaks))) if all(peaks) else None
-        self._training, self._clock = _Training(step, metrics, saver, profiler, utilisation), perf_counter()
+        self._training, self._clock = _Training(step, metrics, saver, profiler, utilisation, also_keep), perf_counter()
         return done
 
     def log_step(self, batch: Batch[Any], metrics: Mapping[str, Any]) -> None:
@@ -240,8 +268,18 @@ class Run:
         return self.save_if_due(step)
 
     def evaluate_if_due(self, step: int, evaluate: Callable[[], Evaluation | None]) -> None:
-        if self._evaluation_due(step) and (evaluation := evaluate()):
-            self.log_evaluation(step, evaluation)
+        """Before training, it also makes sure that the data gives the score of --export-best."""
+        name, history = self._config.export_best, self._started.metrics.evaluations.values()
+        is_unseen = name is not None and not any(name in scores for scores in history)
+        if not (self._evaluation_due(step) or is_unseen) or not (evaluation := evaluate()):
+            return
+        if name and name not in evaluation.scores:
+            given = ", ".join(each for each in self._config.SCORES if each in evaluation.scores)
+            raise on_every_rank(
+                InputError(f"--export-best {name}: the evaluated samples give no such score, only {given}")
+            )
+        if step or self._config.eval_first:
+            self._log_evaluation(step, evaluation)
 
     def _evaluation_due(self, step: int) -> bool:
         if step in self._started.metrics.evaluations:
@@ -252,7 +290,7 @@ class Run:
             return self._config.export_best is not None  # Otherwise the final evaluation covers it.
         return any(step % interval == 0 for interval in self._described.steps_per_evaluation)
 
-    def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
+    def _log_evaluation(self, step: int, evaluation: Evaluation) -> None:
         if step == 0 and evaluation.measures and ranks.is_main():
             (self.folder / BEFORE_FOLDER).mkdir(exist_ok=True)
             for name, text in evaluation.texts(self._config).items():
@@ -281,29 +319,44 @@ class Run:
         self._started.saver.wait_for_disk()
         self._started.step.warn_of_unreached_weights()
         steps = {"steps_done": self._described.total_steps, "exported_step": self._started.saver.restore_best()}
-        return self.args | steps
+        return export_record(type(self._config), self.args | steps, self._described.total_steps)
+
+    def load_export(self) -> None:
+        """After the export, which may have rounded or merged the weights: the model takes them as they were written."""
+        is_shared = not self._mirror or self._mirror.is_shared
+        model, changed = self._started.step.model, self._started.also_kept
+        self._holds_export = load_exported_weights(model, self.export_folder, changed, is_shared=is_shared)
 
     def finish(self, evaluation: Evaluation | None) -> None:
         """After the export, with the evaluation of the exported weights."""
-        if evaluation:
-            best = self._started.saver.best_step()
-            # The steps were ranked on the same samples. A score on more of them must not change the ranking.
-            if best and self._started.metrics.evaluations[best].get("samples") != evaluation.scores.get("samples"):
-                log.info("evaluation of step %d on all samples", best)
-                if self._report:
-                    self._report.show(evaluation, best)
-            else:
-                self.log_evaluation(best or self._described.total_steps, evaluation)
-            if best:
-                self._started.metrics.exported(best, evaluation.scores)
-            evaluation.write(self.folder, self._config)
-            evaluation.announce(self.folder)
-            if ranks.is_main():
-                add_scores(self.export_folder, evaluation.scores, evaluation.intervals)
-        else:
+        if not evaluation:
             log.info("nothing was evaluated: there is no --eval-data-path")
+        elif best := self._started.saver.best_step():
+            # The steps were ranked alike. A score on more samples, or on rounded weights, must not change the ranking.
+            log.info("evaluation of step %d, as exported", best)
+            self._started.metrics.exported(best, evaluation.scores)
+            if self._report:
+                self._report.show(evaluation, best)
+        else:
+            self._log_evaluation(self._described.total_steps, evaluation)
+        if evaluation and ranks.is_main():
+            self._record_scores(evaluation)
         self._write_report()
         log.info("exported to %s; the report is %s", self.export_folder, self.folder / "report.html")
+
+    def _record_scores(self, evaluation: Evaluation) -> None:
+        if self._holds_export is False:
+            remove_results(self.folder)
+            log.info(
+                "those scores are for a 4-bit base, and the export has none. `eval --load %s` scores it", self.folder
+            )
+            return
+        is_scored = self._holds_export or not is_converted(self.export_folder)
+        write_json(self.folder / ARGS_FILE, self.args | {SCORED_KEY: is_scored})
+        evaluation.write(self.folder, self._config)
+        evaluation.announce(self.folder)
+        if is_scored:
+            add_scores(self.export_folder, evaluation.scores, evaluation.intervals)
 
     def _write_report(self) -> None:
         if self._report:

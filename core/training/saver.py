@@ -1,18 +1,22 @@
 """When a run saves, and which checkpoints it keeps and uploads. Writing and uploading go on behind training."""
 
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from time import monotonic
 
 from tunebook.core.console import log
-from tunebook.core.errors import InputError, RunError
+from tunebook.core.errors import InputError, RunError, on_every_rank
 from tunebook.core.hardware import ranks
 from tunebook.core.hardware.stalls import expecting_progress
 from tunebook.core.settings import SavingSettings
 from tunebook.core.sources.remote import StorageError
+from tunebook.core.training.checkpoint_folders import Retention
 from tunebook.core.training.checkpoints import Checkpoints, Snapshot
 from tunebook.core.training.metrics import MetricsLog
+from tunebook.core.training.save_clock import SaveClock
 
 
 class Saver:
@@ -35,7 +39,8 @@ class Saver:
         self._writing: Future[None] | None = None
         self._uploading: Future[RunError | None] | None = None
         self._pruning = threading.Lock()
-        self._best, self._keep = self.best_step(), settings.keep_checkpoints
+        self._best, self._prunes = self.best_step(), True
+        self._clock, self._by_clock = SaveClock(checkpoints.bytes_per_rank()), checkpoints.steps_by_clock()
         self._failure: Exception | None = None
         self._being_uploaded: list[int] = []
         self._requested = object()
@@ -48,32 +53,44 @@ class Saver:
         is_last = step in (self._total_steps, settings.stop_at_step)
         if is_last or step == self.best_step() or (settings.save_interval and step % settings.save_interval == 0):
             self.save(step)
+        elif settings.save_interval and step != self._begun_step:
+            is_idle = not self._writing or self._writing.done()
+            if ranks.gather(is_idle and self._clock.is_due())[0]:
+                self._by_clock.add(step)
+                self.save(step)
 
     def save(self, step: int, *, prunes: bool = True) -> None:
         """Waits for the checkpoint before it, and with --save-mode sync for this one."""
-        self._keep = self._settings.keep_checkpoints * prunes
+        self._prunes = prunes
         with expecting_progress(False):
             if step != self._begun_step:
                 self.wait_for_disk()
+            start = monotonic()
             ranks.together(self._before_saving)
             snapshot = None
             if step != self._begun_step:
-                snapshot, self._begun_step = self._checkpoints.snapshot(step, to_host=self._is_async), step
-            work = partial(self._write, snapshot, self.best_step(), self._writing)
+                snapshot = self._checkpoints.snapshot(step, to_host=self._is_async, by_clock=step in self._by_clock)
+                self._begun_step = step
+            work = partial(self._write, snapshot, self.best_step(), self._writing, monotonic() - start)
             if self._is_async:
                 self._writing = self._writer.submit(work)
             else:
                 work()
 
-    def _write(self, snapshot: Snapshot | None, best: int, earlier: Future[None] | None) -> None:
+    def _write(self, snapshot: Snapshot | None, best: int, earlier: Future[None] | None, waited: float) -> None:
+        """`waited` is how long training has stood still for the snapshot."""
         if earlier:
             earlier.result()
         if snapshot:
+            start = monotonic()
             try:
                 self._checkpoints.write(snapshot)
             except RunError as error:
                 self._failure = error
                 raise
+            # On a CPU, a thread that writes takes its time from training too.
+            is_free = self._is_async and self._checkpoints.device.type != "cpu"
+            self._clock.saved(waited if is_free else waited + monotonic() - start)
             self.saved_step = snapshot.step
             log.info("saved %s", self._checkpoints.folder(snapshot.step))
         self._best = best
@@ -82,7 +99,10 @@ class Saver:
 
     def _prune(self) -> None:
         with self._pruning:
-            self._checkpoints.prune(self._keep, also=[self._best, *self._being_uploaded])
+            self._checkpoints.prune(self._retention(self._best, *self._being_uploaded))
+
+    def _retention(self, *also: int) -> Retention:
+        return Retention(self._settings.keep_checkpoints, {*self._by_clock}, also) if self._prunes else Retention()
 
     def upload(self) -> None:
         """Whatever is not there yet."""
@@ -102,7 +122,7 @@ class Saver:
             self._mirror.upload_records()
             for step in sorted(everywhere, reverse=True):
                 self._mirror.upload(step)
-            self._mirror.prune(self._keep, also=[self._best])
+            self._mirror.prune(self._retention(self._best))
         except RunError as error:
             log.warning("the upload failed: %s. The next checkpoint, or the end of the run, tries again", error)
             return error
@@ -139,10 +159,25 @@ class Saver:
             return 0
         sign = 1 if self._settings.SCORES[name] == "min" else -1
         history = [(step, scores.get(name)) for step, scores in self._metrics.evaluations.items() if step > 0]
-        return min(((sign * value, step) for step, value in history if value is not None), default=(0, 0))[1]
+        ranked = [(sign * value, step) for step, value in history if value is not None and math.isfinite(value)]
+        return min(ranked, default=(0, 0))[1]
+
+    def require_best_checkpoint(self) -> None:
+        """Before training: --export-best may have been added after that step's checkpoint was pruned."""
+        if not (best := self.best_step()):
+            return
+        local = [step for steps in ranks.gather(self._checkpoints.local_steps()) for step in steps]
+        if best not in local and best not in (self._mirror.steps() if self._mirror else ()):
+            raise InputError(
+                f"step {best} has the best {self._settings.export_best} so far, but its checkpoint is gone. "
+                "Drop --export-best, or train again with it under a new --save"
+            )
 
     def restore_best(self) -> int:
         """Puts the best step's weights into the model, unless that is the last step. Returns the step."""
+        if self._settings.export_best and not self.best_step():
+            message = f"no step has a finite {self._settings.export_best}. Drop --export-best to export the last one"
+            raise on_every_rank(RunError(message))
         step = self.best_step() or self._total_steps
         if step != self._total_steps:
             if self._mirror and not self._mirror.is_shared:

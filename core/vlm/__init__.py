@@ -26,6 +26,7 @@ from tunebook.core.vlm.planning.verb import plan_run
 from tunebook.core.vlm.preference import Preference
 from tunebook.core.vlm.routing import Routing
 from tunebook.core.vlm.samples import STAND_IN, TextSample, both_answers, join_media, paired, with_stand_in
+from tunebook.core.vlm.serving import edit_json, template_text, write_chat_template, write_greedy_decoding
 from tunebook.core.vlm.tokens import TextEncoder, byte_tokenizer
 from tunebook.core.vlm.vision_cache import cache_vision, cached_pictures
 
@@ -35,5 +36,6 @@ __all__ = [
     "plan_run", "STAND_IN", "TextSample", "join_media", "with_stand_in", "TextEncoder", "byte_tokenizer",
     "cache_vision", "cached_pictures", "generate_and_score", "Generated", "enable_segment_attention",
     "read_conversation", "View", "CONVERSATION_COLUMNS", "answers_as_they_come", "take_rejected", "paired",
-    "both_answers", "Preference", "mine_pairs", "Miner", "Output",
+    "both_answers", "Preference", "mine_pairs", "Miner", "Output", "edit_json", "template_text", "write_chat_template",
+    "write_greedy_decoding",
 ]  # fmt: skip

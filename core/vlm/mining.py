@@ -18,7 +18,7 @@ from tunebook.core.data.reader import Reader
 from tunebook.core.data.rows import Row
 from tunebook.core.data.selection import Selection
 from tunebook.core.errors import BadRow, InputError
-from tunebook.core.files import digest, json_line, new_file
+from tunebook.core.files import digest, json_line, new_file, require_inside
 from tunebook.core.hardware import ranks
 from tunebook.core.results import require_free
 from tunebook.core.seeds import derive_seed
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 PAIRS_FILE, MEDIA_FOLDER = "pairs.jsonl", "media"
 # With the weights, the row and the recipe's INHERITED settings, these decide the outputs.
-DECIDING = ("draws", "temperature", "top_p", "seed", "quantize", "dtype", "processor_path", "init_strategy")
+DECIDING = ("draws", "temperature", "top_p", "seed", "quantize", "dtype", "ignore_fields")
 
 
 @dataclass(frozen=True)
@@ -92,13 +92,14 @@ def _require_place(folder: Path) -> None:
     if is_run(folder):
         raise InputError(f"--save {folder} is a run, whose results must stay. Name another, such as {folder / 'pairs'}")
     require_free(folder, [PAIRS_FILE])
+    require_inside(folder, folder / MEDIA_FOLDER)
 
 
 def _keys(dataset: Any, held_out: Collection[Any], config: Any, source: Source) -> dict[int, str]:
     """For the journal, by index. A row that asks what an evaluation row asks gets none."""
     reserved = {each.identify(index)[1] for each in held_out for index in range(len(each))}
     settings = [getattr(config, name) for name in (*config.INHERITED, *DECIDING)]
-    basis, keys = digest(source.fingerprint(), dataset.fingerprint, settings), {}
+    basis, keys = digest(source.cache_key(config), dataset.fingerprint, settings), {}
     for index in track(range(len(dataset)), "listing rows", len(dataset)):
         if (question := dataset.identify(index)[1]) not in reserved:
             keys[index] = digest(basis, index, question)

@@ -24,7 +24,7 @@ from tunebook.core.vlm.samples import TextSample
 DEFAULT_BETA = {"dpo": 0.1, "simpo": 2.0}
 FIGURES = ("margin", "ranked_rightly", "chosen_log_probability", "rejected_log_probability")
 # With the run's identity and the recipe's INHERITED settings, these decide a reference's score.
-DECIDING = ("seq_length", "processor_path", "init_strategy", "data_dir")
+DECIDING = ("seq_length", "init_strategy", "ignore_fields")
 
 
 class Preference:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from tunebook.core.errors import RunError, on_every_rank
 from tunebook.core.files import new_file
 from tunebook.core.hardware import ranks
 from tunebook.core.language_settings import LanguageConfig
+from tunebook.core.seeds import derive_seed
 from tunebook.core.training.evaluation import evaluating
 from tunebook.core.vlm.answers import TextDataset, batches_by_length
 from tunebook.core.vlm.loss import token_log_probabilities
@@ -49,6 +51,13 @@ def score_pairs(
             yield micro_batch.samples, answer_sums(micro_batch.samples, token_log_probabilities(loaded, samples))
 
 
+def _inputs(dataset: Any, indices: np.ndarray) -> np.ndarray:
+    """A number for what the model is asked in each sample. The ranks share the work, which reads every image."""
+    own = indices[ranks.rank() :: ranks.world_size()].tolist()
+    found = ranks.gather_by_index({index: derive_seed(dataset.identify(index)[1]) for index in own})
+    return np.array([found[index] for index in indices.tolist()], np.int64)
+
+
 class ReferenceScores:
     """Arrays by key. A key must be a digest of all that decides them. Every rank must call each method."""
 
@@ -69,6 +78,12 @@ class ReferenceScores:
     def get(self, key: str, dataset: TextDataset, indices: np.ndarray) -> np.ndarray:
         """[samples, 2], with NaN for those not asked for or skipped. The model must still be as it was loaded."""
         sums = self._arrays.setdefault(key, np.full((len(dataset), 2), np.nan, np.float32))
+        # An image may have been replaced under its name.
+        scored, now = (
+            self._arrays.setdefault(f"{key}-inputs", np.zeros(len(dataset), np.int64)),
+            _inputs(dataset, indices),
+        )
+        sums[indices[scored[indices] != now]], scored[indices] = np.nan, now
         if not (absent := indices[np.isnan(sums[indices, 0])].tolist()):
             return sums
         log.info("scoring %d pair(s) with the model as it was loaded, which is the reference", len(absent))

@@ -88,8 +88,11 @@ def cache_vision(
         ]
 
     if changed is not None and {*changed} <= {n for n, tensor in stored_tensors(model).items() if tensor in text_side}:
-        source = replace(source, overlays=())
-    weights = ranks.on_main(source.fingerprint), config.init_strategy and (config.init_strategy, config.seed)
+        config, source = (
+            replace(config, processor_path=str(source.processor_folder(config))),
+            replace(source, overlays=()),
+        )
+    weights = ranks.on_main(lambda: source.cache_key(config))
     for dataset in filter(None, datasets):
         cache = FeatureCache((weights, dataset.preprocessing, dtype, device.type), config.cache_gib)
         with evaluating(model, dtype):

@@ -9,35 +9,37 @@ import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import yaml
 
-from tunebook.core.console import CONTROLS, log, without_secrets
+from tunebook.core.console import CONTROLS, log
 from tunebook.core.files import digest, json_line, read_json, write_text
 from tunebook.core.hardware import ranks
 from tunebook.core.results import SCORES_FILE, own_results
 from tunebook.core.settings import RunConfig
-from tunebook.core.sources.models import Source, find_run_folder
+from tunebook.core.sources.export_record import HUB_ID, short_name
+from tunebook.core.sources.models import Source
 from tunebook.core.sources.remote import is_url
 from tunebook.core.sources.run_files import (
     ARGS_FILE,
     BASE_KEY,
+    NAMES_KEY,
     PEFT_FILES,
     REVISION_KEY,
+    SCORED_KEY,
     TUNED_FILES,
     UNFINISHED,
-    is_run,
     read_versioned,
+    run_around,
 )
+from tunebook.core.sources.stored_settings import ROWS_KEY
+from tunebook.core.weights.exported import have_same_weights, is_converted
 from tunebook.core.weights.tensor_files import TensorFiles
 
 CARD_FILE = "README.md"
-SCORES_START, MERGED_SCORES_START = "<!-- scores -->", "<!-- scores, before merging -->"
-SCORES_END = "<!-- end of scores -->"
-# Named one by one, since other settings hold paths, URLs and commands.
+SCORES_START, SCORES_END = "<!-- scores -->", "<!-- end of scores -->"
 SHOWN_SETTINGS = (
     *("train_iters", "epochs", "global_batch_size", "lr", "part_lr", "lr_schedule", "warmup_ratio", "weight_decay"),
     *("clip_grad", "seed", "dtype", "seq_length", "freeze_part", "train_part", "data_weights", "val_ratio"),
@@ -45,7 +47,6 @@ SHOWN_SETTINGS = (
     *("max_samples", "export_best", "lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "use_rslora"),
     "quantize",
 )
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank takes
 
 
@@ -60,21 +61,26 @@ class Card:
         self.tuning: dict[str, Any] = {} if self.is_whole else read_json(descriptions[0])
 
         recorded = (self.tuning or source.tuning or {}).get(BASE_KEY) or self.args.get("loaded")
-        self.base = str(recorded or self.args["settings"].get("load"))
-        # Version 0.1.0 recorded --load as it was typed, where a relative path looks like a hub id.
-        is_resolved = recorded or "identity" not in self.args or self.base in config.USUAL_CHECKPOINTS
-        self.hub_id = self.base if is_resolved and HUB_ID.fullmatch(self.base) else None
+        self.base = str(recorded or self.setting("load"))
+        self.hub_id = self.base if recorded and HUB_ID.fullmatch(self.base) else None
         self.revision = (self.tuning or source.tuning or {}).get(REVISION_KEY) or self.args.get("loaded_revision")
 
     def setting(self, name: str) -> Any:
-        """The run's value, whatever the export command was given. A run that lacks the setting had its default."""
-        value = self.args["settings"].get(name, getattr(type(self.config), name, None))
-        return without_secrets(value) if isinstance(value, str) else value
+        """The run's value, whatever the export command was given. A run that lacks the setting had its default.
+
+        Of a path, it is the file's name.
+        """
+        [default, *_] = self.args.get(NAMES_KEY, {}).get(name) or [getattr(type(self.config), name, None)]
+        return self.args["settings"].get(name, default)
+
+    def choices(self, name: str) -> list[Any] | None:
+        """If the training rows had several values of this setting, those that are recorded. A request must give one."""
+        return self.args.get(ROWS_KEY, {}).get(name)
 
     @property
     def is_plain_adapter(self) -> bool:
         """Whether this is a peft adapter for which other libraries find the base, and in it the right processor."""
-        needs_tunebook = self.source.without_adapters().overlays or is_url(self.base) or self.setting("processor_path")
+        needs_tunebook = self.source.without_adapters().overlays or is_url(self.base) or self.args.get("own_processor")
         return "peft_type" in self.tuning and not (needs_tunebook or self.revision)
 
     def vllm_adapter(self, layers: str) -> list[str] | None:
@@ -134,12 +140,11 @@ def save_card(
         return
     card = Card(folder, source, config)
     is_merged = card.is_whole and bool(source.tuning or card.setting("lora_rank"))
-    start = MERGED_SCORES_START if is_merged else SCORES_START
     paragraphs = [
         _front_matter(card, task),
         *_introduction(card, is_merged),
         "## Scores",
-        f"{start}\n\nNo scores are recorded for these weights.\n\n{SCORES_END}",
+        f"{SCORES_START}\n\nNo scores are recorded for these weights.\n\n{SCORES_END}",
         "## Use",
         "Run these lines in this folder.",
         *usage(card),
@@ -153,27 +158,37 @@ def add_scores(folder: Path, scores: Mapping[str, Any], intervals: Mapping[str, 
     if (text := _own_text(folder)) is None or not scores:
         return
     lines = text.split("\n")
-    start = next(number for number, line in enumerate(lines) if line in (SCORES_START, MERGED_SCORES_START))
-    settings = read_versioned(folder / ARGS_FILE)["settings"]
-    conditions = ["before the tuned weights were merged into the base"] * (lines[start] == MERGED_SCORES_START)
-    conditions += ["with the base model in 4 bits"] * (settings.get("quantize", "none") != "none")
-    data = _data_names(settings, "eval_data_path") or "held-out data"
-    note = f"Measured on {', '.join([data, *conditions])}. Rates are in percent."
-    lines[start + 1 : lines.index(SCORES_END)] = ["", *_score_table(scores, intervals), "", note, ""]
+    args = read_versioned(folder / ARGS_FILE)
+    settings, data = args["settings"], _data_names(args, "eval_data_path") or "held-out data"
+    in_4_bits = ", with the base model in 4 bits" * (settings.get("quantize", "none") != "none")
+    note = f"Measured with these weights on {data}{in_4_bits}. Rates are in percent."
+    if best := settings.get("export_best"):
+        note += f" This step was chosen for its {Card.code(best)} on the same samples, so new ones may score worse."
+    lines[lines.index(SCORES_START) + 1 : lines.index(SCORES_END)] = [
+        "",
+        *_score_table(scores, intervals),
+        "",
+        note,
+        "",
+    ]
     _write(folder, "\n".join(lines))
 
 
 def add_run_scores(folder: Path, source: Source, config: RunConfig) -> None:
     """For the `export` verb: adds the scores of the source's run, if they are those of the weights in `folder`."""
-    run = find_run_folder(source.name)
-    if run and run.name == "export" and not is_run(run):
-        run = run.parent
-    if not (run and is_run(run) and (run / "export" / ARGS_FILE).is_file()) or config.allow_other_base:
+    run = source.run_folder and run_around(source.run_folder)
+    if (
+        not (run and (run / "export" / ARGS_FILE).is_file() and SCORES_FILE in own_results(run))
+        or config.allow_other_base
+    ):
         return
-    scored, exported = (read_versioned(each / ARGS_FILE) for each in (run / "export", folder))
+    args, scored, exported = (read_versioned(each / ARGS_FILE) for each in (run, run / "export", folder))
     are_same = all(scored.get(key) == exported.get(key) for key in ("identity", "exported_step", "eval_set"))
-    are_there = UNFINISHED not in scored and SCORES_FILE in own_results(run)
-    if are_same and are_there and _was_evaluated(run, exported.get("exported_step")):
+    if not are_same or UNFINISHED in scored or not _was_evaluated(run, exported.get("exported_step")):
+        return
+    # Earlier versions scored the weights in memory.
+    was_scored = not is_converted(run / "export") if args.get(SCORED_KEY) is None else args[SCORED_KEY]
+    if was_scored and have_same_weights(run / "export", folder):
         scores = read_json(run / SCORES_FILE)
         add_scores(folder, scores, scores.get("intervals", {}))
 
@@ -219,13 +234,13 @@ def _front_matter(card: Card, task: str) -> str:
 
 
 def _introduction(card: Card, is_merged: bool) -> list[str]:
-    base, args = card.code(card.hub_id or _short_name(card.base)), card.args
+    base, args = card.code(card.hub_id or short_name(card.base)), card.args
     form = "the whole model" if card.is_whole else "the tuned weights alone, which need the base model"
     facts = {
         "Base model": base if card.hub_id else f"{base} (not on the Hugging Face Hub)",
         "Its revision": card.revision and card.code(card.revision),
         "This folder": form + ", with the tuned weights merged in" * is_merged,
-        "Training data": _data_names(args["settings"], "data_path") or "not recorded",
+        "Training data": _data_names(args, "data_path") or "not recorded",
         "Weights of step": args.get("exported_step"),
         "Trained with": ", ".join(f"{name} {version}" for name, version in args.get("versions", {}).items()),
     }
@@ -240,7 +255,7 @@ def _settings(card: Card, names: Sequence[str]) -> list[str]:
         return []
     block = "\n".join(["```yaml", *(f"{name}: {_json(recorded[name])}" for name in shown), "```"])
     changed = " These are the latest: its `changes` say which were different earlier." * bool(card.args.get("changes"))
-    return ["## Settings", block, f"`args.json` has all of the run's settings.{changed}"]
+    return ["## Settings", block, f"`args.json` has the run's other settings, apart from its paths.{changed}"]
 
 
 def _score_table(scores: Mapping[str, Any], intervals: Mapping[str, Sequence[float]]) -> list[str]:
@@ -255,18 +270,10 @@ def _score_table(scores: Mapping[str, Any], intervals: Mapping[str, Sequence[flo
     return [f"| {' | '.join(row if intervals else row[:2])} |" for row in rows]
 
 
-def _data_names(settings: Mapping[str, Any], name: str) -> str:
-    paths = filter(None, [settings.get(name), *settings.get(f"more_{name}s", ())])
-    return ", ".join(Card.code(path if path.startswith("hf://") else _short_name(path)) for path in paths)
-
-
-def _short_name(place: str) -> str:
-    """The last part of a path or a URL. A run's export or checkpoint comes with the run's name."""
-    path = urlsplit(place).path if "://" in place else place
-    inside_run = re.search(r"[^/]+/(export|merged|checkpoints/step-\d+)$", path)
-    return inside_run[0] if inside_run else PurePosixPath(path).name
+def _data_names(args: Mapping[str, Any], name: str) -> str:
+    return ", ".join(map(Card.code, args.get(NAMES_KEY, {}).get(name, ())))
 
 
 def _json(value: Any) -> str:
-    text = json_line(without_secrets(value) if isinstance(value, str) else value).removesuffix("\n")
+    text = json_line(value).removesuffix("\n")
     return CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)

@@ -2,17 +2,18 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from tunebook.core.errors import InputError, first_few
-from tunebook.core.files import flush_to_disk, new_folder, partial_path, write_json
+from tunebook.core.files import flush_to_disk, is_inside, new_folder, partial_path, require_inside, write_json
 from tunebook.core.results import remove_results
 from tunebook.core.sources.run_files import ARGS_FILE, UNFINISHED, is_model_file, is_run, loading_order, read_versioned
 from tunebook.core.weights.card import remove_card
+from tunebook.core.weights.exported import have_same_weights
 
-WEIGHTS_KEYS = ("identity", "steps_done", "exported_step")
+STEP_KEYS = ("steps_done", "exported_step")
 
 
 @contextmanager
@@ -23,7 +24,11 @@ def export_folder(folder: Path, args: Mapping[str, Any] | None) -> Iterator[Path
         yield partial
         names = sorted(path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file())
         earlier = read_versioned(folder / ARGS_FILE) if (folder / ARGS_FILE).is_file() else {}
-        if folder.name == "export" and is_run(folder.parent) and _are_other_weights(earlier, args or {}):
+        if (
+            folder.name == "export"
+            and is_run(folder.parent)
+            and _are_other_weights(folder, earlier, partial, args or {})
+        ):
             remove_scores(folder.parent)
         if args is not None:
             write_json(partial / ARGS_FILE, {**args, "files": names} if "settings" in args else args)
@@ -31,8 +36,14 @@ def export_folder(folder: Path, args: Mapping[str, Any] | None) -> Iterator[Path
             _move_in(partial, folder, names, earlier)
 
 
-def _are_other_weights(earlier: Mapping[str, Any], args: Mapping[str, Any]) -> bool:
-    return UNFINISHED not in earlier and any(str(earlier.get(key)) != str(args.get(key)) for key in WEIGHTS_KEYS)
+def _are_other_weights(folder: Path, earlier: Mapping[str, Any], partial: Path, args: Mapping[str, Any]) -> bool:
+    if UNFINISHED in earlier:
+        return False  # The command that was cut short has seen to it.
+    if any(earlier.get(key) != args.get(key) for key in STEP_KEYS):
+        return True
+    with suppress(InputError):  # The earlier ones may be damaged.
+        return not have_same_weights(folder, partial)
+    return True
 
 
 def remove_scores(run: Path) -> None:
@@ -44,6 +55,7 @@ def remove_scores(run: Path) -> None:
 def _scratch_in(folder: Path) -> Iterator[Path]:
     """Inside, since the folder may be a link to another disk."""
     partial = partial_path(folder / "export")
+    require_inside(folder, partial)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     try:
@@ -61,6 +73,10 @@ def _move_in(partial: Path, folder: Path, names: list[str], earlier: dict[str, A
     )
     if foreign := [name for name in names if name not in ours and (folder / name).exists()]:
         raise InputError(f"{folder} holds {first_few(foreign)}, which tunebook did not write. Move it, and try again")
+    require_inside(folder, *((folder / name).parent for name in names))
+    ours = {
+        name for name in ours if is_inside(folder, (folder / name).parent)
+    }  # The list is data, and may name anything.
     for path in partial.rglob("*"):
         flush_to_disk(path)
     remove_card(folder)
@@ -69,8 +85,7 @@ def _move_in(partial: Path, folder: Path, names: list[str], earlier: dict[str, A
         unfinished = {"steps_done": -1, UNFINISHED: True, "files": sorted({*ours, *names})}
         write_json(folder / ARGS_FILE, read_versioned(partial / ARGS_FILE) | unfinished)
     for name in sorted(ours, key=loading_order, reverse=True):
-        if ".." not in Path(name).parts and not Path(name).is_absolute():
-            (folder / name).unlink(missing_ok=True)
+        (folder / name).unlink(missing_ok=True)
     for name in [*sorted(names, key=loading_order), *[ARGS_FILE] * has_args]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (partial / name).replace(folder / name)

@@ -18,6 +18,7 @@ from tunebook.core.hardware.stalls import expecting_progress
 from tunebook.core.model.experts import file_shapes, laid_out_by_expert, to_file_layout
 from tunebook.core.model.lora import adapted_weights, lora_factors, lora_update
 from tunebook.core.model.shards import whole
+from tunebook.core.seeds import derive_seed
 from tunebook.core.signals import stop_signal
 from tunebook.core.sources.models import Source
 from tunebook.core.sources.run_files import BASE_KEY, FORMAT_VERSION, PEFT_FILES, TUNED_FILES
@@ -25,6 +26,7 @@ from tunebook.core.weights.destination import export_folder
 from tunebook.core.weights.layout import Layout, Piece, base_tensors, is_stored, match_layout, published_layout
 from tunebook.core.weights.load import read_pieces
 from tunebook.core.weights.overlays import Overlay, open_overlays, peft_keys, stored_name, stored_tensors
+from tunebook.core.weights.rounding import round_stochastically
 from tunebook.core.weights.side_files import copy_side_files
 from tunebook.core.weights.tensor_files import Fetch, TensorFiles, TensorInfo, write_model_files, write_tensor_files
 
@@ -163,8 +165,9 @@ def export_model(
 ) -> None:
     """Writes the `base` folder again with the tuned tensors in it, and any LoRA adapters folded in.
 
-    Names, shapes and dtypes are the base's unless `layout` gives other names. Everything that was not tuned is copied
-    bit for bit, tensors that the model's class ignores included. Every rank must call this.
+    Names, shapes and dtypes are the base's unless `layout` gives other names. Tuned values are rounded stochastically,
+    by the run's seed. Everything else is copied bit for bit, tensors that the model's class ignores included. Every
+    rank must call this.
     """
     model, files = tuned.model, TensorFiles.of_model(base)
     base_layout = match_layout(model, files.tensors)
@@ -185,7 +188,9 @@ def export_model(
         if value is None:
             value = torch.empty(shapes[name], dtype=dtypes[name])
             read_pieces(files, base_layout[name], range(value.numel()), value)
-        return lora_update(model, adapters[name], parts).add_(value) if name in adapters else value
+        if name in adapters:
+            value = lora_update(model, adapters[name], parts).add_(value)
+        return round_stochastically(value, dtypes[name], derive_seed(args.get("settings", {}).get("seed"), name))
 
     infos = {piece.name: TensorInfo(piece.shape, dtypes[name]) for name in layout for piece in layout[name]}
     used = {piece.name for pieces in base_layout.values() for piece in pieces}
@@ -210,7 +215,13 @@ def export_model(
 
 
 def export_tuned_weights(
-    tuned: Tuned, tuning: Mapping[str, Any], folder: Path, *, args: Mapping[str, Any], processor: Any = None
+    tuned: Tuned,
+    tuning: Mapping[str, Any],
+    folder: Path,
+    *,
+    args: Mapping[str, Any],
+    processor: Any = None,
+    write_side_files: Callable[[Path], None] = lambda folder: None,
 ) -> None:
     """Writes the tuned tensors alone, in fp32: as a peft adapter if `tuning` is peft's. Every rank must call this."""
     is_peft = "peft_type" in tuning
@@ -221,7 +232,8 @@ def export_tuned_weights(
     names = {keys.get(name, stored_name(name)): name for name in shapes if stored_name(name) in tuned.names}
     infos = {key: TensorInfo(shapes[name], torch.float32) for key, name in names.items()}
 
-    def write_side_files(partial: Path) -> None:
+    def describe(partial: Path) -> None:
+        write_side_files(partial)
         write_json(partial / description_file, tuning if is_peft else {**tuning, "format_version": FORMAT_VERSION})
         if processor is not None:
             processor.save_pretrained(partial)
@@ -229,4 +241,4 @@ def export_tuned_weights(
     def write_weights(partial: Path, read: Fetch) -> None:
         write_tensor_files(partial, {weights_file: infos}, infos, lambda key: read(stored_name(names[key])))
 
-    _write_folder(folder, write_side_files, write_weights, args, tuned.read)
+    _write_folder(folder, describe, write_weights, args, tuned.read)

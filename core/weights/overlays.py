@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -18,6 +18,7 @@ from tunebook.core.model.shards import assign
 from tunebook.core.sources.models import Source
 from tunebook.core.sources.run_files import CHECKPOINT_FILE, PEFT_FILES, TUNED_FILES
 from tunebook.core.weights.adapters import PEFT_PREFIX, AdapterFile, stored_name
+from tunebook.core.weights.checkpoint_index import INDEX_FILE, read_index
 from tunebook.core.weights.checksums import find_damage
 from tunebook.core.weights.layout import published_names
 from tunebook.core.weights.tensor_files import TensorFiles
@@ -45,7 +46,9 @@ class CheckpointReader(dcp.FileSystemReader):
 
     @cache  # noqa: B019
     def _metadata(self) -> Metadata:
-        return super().read_metadata()
+        path = Path(self.path, INDEX_FILE)
+        with self.fs.create_stream(path, "rb") as file:
+            return read_index(cast(IO[bytes], file), path)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self._metadata()

@@ -1,44 +1,37 @@
-"""The files of a model folder besides its weights."""
+"""Copies the files of a model folder besides its weights."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tunebook.core.errors import InputError
-from tunebook.core.sources.run_files import ARGS_FILE, PEFT_FILES, TUNED_FILES
-
-SIDE_FILE_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
-MODEL_CONFIGS = ("config.json", "generation_config.json")
-SIDE_FOLDERS = ("additional_chat_templates",)
-# They describe the source's weights or its run, and would be wrong beside new weights.
-NOT_SIDE_FILES = ("*.index.json", ARGS_FILE, PEFT_FILES[0], TUNED_FILES[0], "trainer_state.json")
+from tunebook.core.files import is_inside
+from tunebook.core.sources.model_files import code_files, config_files, processor_files
 
 
 def copy_side_files(source: Path, folder: Path, extra: Sequence[str] = ()) -> None:
-    """Copies configs, tokenizer files, templates, code and licences byte for byte, and the named `extra` entries."""
+    """Copies the model's own configs, tokenizer files, templates, code and licences, and the named `extra` entries."""
     if absent := [name for name in extra if not (source / name).exists()]:
         raise InputError(f"{source} has no {', '.join(absent)} to copy")
-    for path in source.iterdir():
-        usual = path.suffix in SIDE_FILE_SUFFIXES or path.name in SIDE_FOLDERS or path.name.startswith("LICENSE")
-        if usual and not any(path.match(pattern) for pattern in NOT_SIDE_FILES):
-            _copy(path, folder / path.name)
-    for name in extra:
-        _copy(source / name, folder / name)
+    copy_model_files(source, source, folder)
+    _copy((path for name in extra for path in (source / name, *(source / name).rglob("*"))), source, folder)
 
 
-def copy_model_files(base: Path, processor: Path, folder: Path) -> None:
-    """The base's side files, with the tokenizer and processor files of `processor` if that is another folder."""
-    copy_side_files(processor, folder)
-    if processor != base:
-        for name in MODEL_CONFIGS:
-            (folder / name).unlink(missing_ok=True)
-        for path in [*(base / name for name in MODEL_CONFIGS), *base.glob("*.py"), *base.glob("LICENSE*")]:
-            _copy(path, folder / path.name)
+def copy_model_files(base: Path | None, processor: Path, folder: Path) -> None:
+    """The base's own side files, with the tokenizer and processor files of `processor`. An adapter has no `base`."""
+    _copy(processor_files(processor), processor, folder)
+    if base:
+        _copy(code_files(processor), processor, folder)
+        _copy([*config_files(base), *code_files(base)], base, folder)
 
 
-def _copy(path: Path, destination: Path) -> None:
-    """Content only: the hub's cache is made of links, and a source may be read-only."""
-    for file in filter(Path.is_file, [path, *path.rglob("*")]):
-        target = destination / file.relative_to(path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, target)
+def _copy(paths: Iterable[Path], source: Path, folder: Path) -> None:
+    """Content only: a source may be read-only, and made of links."""
+    for path in filter(Path.is_file, paths):
+        target = path.resolve()
+        # A hub's cache keeps its files in blobs/, and a folder may be put together from other models' files.
+        if not (is_inside(source, path) or target.parent.name == "blobs" or target.name == path.name):
+            raise InputError(f"{path} is a link to {target}, which an export would publish. Put the real file there")
+        copy = folder / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)

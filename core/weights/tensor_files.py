@@ -53,6 +53,8 @@ class TensorFiles:
     def of_model(cls, folder: Path) -> "TensorFiles":
         if (folder / INDEX_FILE).is_file():
             names = set(read_json(folder / INDEX_FILE)["weight_map"].values())
+            if outside := sorted(name for name in names if Path(name).is_absolute() or ".." in Path(name).parts):
+                raise InputError(f"{folder / INDEX_FILE} names {first_few(outside)}, which is not in that folder")
             return cls([folder / name for name in sorted(names)])
         if not (folder / SINGLE_FILE).is_file():
             if pickled := sorted(path.name for path in folder.glob("pytorch_model*.bin")):

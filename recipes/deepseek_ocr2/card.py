@@ -31,9 +31,8 @@ from openai import OpenAI
 client = OpenAI(base_url="http://127.0.0.1:8000/v1", api_key="unused")
 url = "data:image/png;base64," + base64.b64encode(Path("page.png").read_bytes()).decode()
 content = [{{"type": "image_url", "image_url": {{"url": url}}}}]{repeat}
-content.append({{"type": "text", "text": {prompt!r}}})
-messages = [{{"role": "user", "content": content}}]
-reply = client.chat.completions.create(model={name!r}, messages=messages, max_tokens={max_new_tokens!r}, temperature=0)
+{prompt}messages = [{{"role": "user", "content": content}}]
+reply = client.chat.completions.create(model={name!r}, messages=messages, max_tokens={max_new_tokens!r})
 print(reply.choices[0].message.content)
 """
 
@@ -43,14 +42,16 @@ def write_card(folder: Path, source: Source, config: Config) -> None:
 
 
 def usage(card: Card) -> list[str]:
-    images = max(1, card.setting("prompt").count(IMAGE_TOKEN))
-    prompt = full_prompt(card.setting("prompt"), images)
+    choices = card.choices("prompt")
+    given = card.setting("prompt") if choices is None else [*choices, "YOUR PROMPT"][0]
+    prompt = full_prompt(given, max(1, given.count(IMAGE_TOKEN)))
+    loading = 'model = tunebook.load(".")' if choices is None else f'model = tunebook.load(".", prompt={given!r})'
     is_native = not is_published(card.folder if card.is_whole else card.source.folder)
     return [
-        "tunebook applies the run's prompt and limits by itself:",
-        card.python(
-            "import tunebook", "", 'model = tunebook.load(".")', 'print(model.predict("scan.pdf")["prediction"])'
-        ),
+        "The run's prompt and limits are in this folder, and apply by themselves:"
+        if choices is None
+        else "The training rows had several prompts, so choose one:",
+        card.python("import tunebook", "", loading, 'print(model.predict("scan.pdf")["prediction"])'),
         *_in_transformers(card, prompt, is_native),
         *_served(card, prompt, is_native),
     ]
@@ -96,17 +97,16 @@ def _for_each_image(prompt: str) -> str:
 def _served(card: Card, prompt: str, is_native: bool) -> list[str]:
     native = "." if is_native and card.is_whole else CONVERTED
     notes = ["`transformers serve` needs the whole model in transformers' layout:", _exporting(card, CONVERTED)]
+    asking = "" if card.choices("prompt") is None else f'content.append({{"type": "text", "text": {prompt!r}}})\n'
     client = CLIENT.format(
-        repeat=_for_each_image(prompt), prompt=prompt, name=native, max_new_tokens=card.setting("max_new_tokens")
+        repeat=_for_each_image(prompt), prompt=asking, name=native, max_new_tokens=card.setting("max_new_tokens")
     )
-    banned = "No server here applies the run's `--no-repeat-ngram-size`."
     return [
         "### As a server",
         *(notes if native == CONVERTED else []),
         card.shell(["transformers", "serve", native, "--host", "127.0.0.1"]),
-        "Then ask it. This server leaves special tokens out of its answers, such as `<td>` and `<|ref|>`.",
+        "Then ask it:",
         card.python(client),
-        *([banned] if card.setting("no_repeat_ngram_size") else []),
         *_in_vllm(card, is_native),
     ]
 
@@ -117,10 +117,11 @@ def _in_vllm(card: Card, is_native: bool) -> list[str]:
             "vLLM 0.36.0 has a loader only for the layout that DeepSeek publishes, and this is transformers' layout."
         ]
     adapter = card.vllm_adapter(DECODER_MODULES)
-    model = adapter or ["." if card.is_whole else MERGED, "--served-model-name", "tuned"]
+    own_files = ["--tokenizer", ".", "--generation-config", "."]  # Otherwise it reads the base model's.
+    model = [*adapter, *own_files] if adapter else ["." if card.is_whole else MERGED, "--served-model-name", "tuned"]
     return [
         *([] if adapter or card.is_whole else ["vLLM needs the merged model:", _exporting(card, MERGED)]),
-        "The vLLM line follows the source of vLLM 0.36.0, and has not been run. In the request, write "
-        '`model="tuned"`, and keep the markup with `extra_body={"skip_special_tokens": False}`.',
+        'The vLLM line follows the source of vLLM 0.36.0, and has not been run. In the request, write `model="tuned"`.'
+        + " It does not apply the run's `--no-repeat-ngram-size`." * bool(card.setting("no_repeat_ngram_size")),
         card.shell(["vllm", "serve", *model, "--host", "127.0.0.1"]),
     ]

@@ -10,18 +10,22 @@ FREEZING = UsedBy("train", "plan")
 SCORING = UsedBy("train", "eval", "pairs")
 READING = UsedBy("train", "eval", "predict", "check", "plan")
 GENERATING = UsedBy("train", "eval", "predict")
-SHAPING = (
-    *("prompt", "dpi", "max_new_tokens", "no_repeat_ngram_size", "retry_loops"),
-    *("unicode_form", "fold_case", "fold_whitespace"),
-)
 
 
 @dataclass(frozen=True)
 class Config(PreferenceSettings, LanguageConfig):
     USUAL_CHECKPOINTS = ("deepseek-ai/DeepSeek-OCR-2", "deepseek-community/DeepSeek-OCR-2")
     MODEL_TYPES = ("deepseek_ocr2", "deepseek_vl_v2")  # transformers' layout, and the published one
-    INHERITED = (*SHAPING, "layout_as")
-    SCORING = (*SHAPING, "eval_generate")  # --layout-as shows in the data's fingerprint
+    ANSWERING = (
+        "max_new_tokens",
+        "no_repeat_ngram_size",
+        "retry_loops",
+        "unicode_form",
+        "fold_case",
+        "fold_whitespace",
+    )
+    INHERITED = ("prompt", "dpi", *ANSWERING, "layout_as")
+    SCORING = ("prompt", "dpi", *ANSWERING, "eval_generate")  # --layout-as shows in the data's fingerprint
     OWN_VERBS: ClassVar = {"pairs": "predict"}
     RESULT_FILES = ("normalisation.json",)
     SCORES: ClassVar = {

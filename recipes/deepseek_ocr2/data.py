@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from tunebook.core import BadRow, InputError, digest
-from tunebook.core.data import FeatureCache, Media, Selection, media_digest, open_training
+from tunebook.core.data import FeatureCache, Media, Selection, media_digest, open_training, with_training_defaults
 from tunebook.core.vlm import STAND_IN, TextEncoder, TextSample, cached_pictures, join_media, paired
 
 from .augment import add_scan_faults
@@ -40,11 +40,13 @@ def centre_as_published(view: torch.Tensor, size: tuple[int, int]) -> None:
         view.copy_(view.roll(1, dims=-2 if size[0] > size[1] else -1))  # [3, side, side]; the last line is margin
 
 
-def make_encoder(processor: Any) -> TextEncoder:
+def control_tokens(tokenizer: Any) -> list[str]:
     """Layout and table markup is made of special tokens too, and stays markup."""
-    tokenizer = processor.tokenizer
-    control = [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, IMAGE_TOKEN, *ROLE_TOKENS]
-    return TextEncoder(tokenizer, [token for token in control if token])
+    return [*filter(None, (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, IMAGE_TOKEN, *ROLE_TOKENS))]
+
+
+def make_encoder(processor: Any) -> TextEncoder:
+    return TextEncoder(processor.tokenizer, control_tokens(processor.tokenizer))
 
 
 class Pages:
@@ -57,7 +59,7 @@ class Pages:
         self.fingerprint = digest(records.fingerprint, config.prompt)
         self._preprocessor, self._config, self.training = processor.image_processor, config, training
         self.cache: FeatureCache | None = None
-        self.preprocessing: object = self._preprocessor.to_dict(), processor.image_token_id, config.dpi, "centred"
+        self.preprocessing: object = self._preprocessor.to_dict(), processor.image_token_id, config.dpi
         tokenizer = processor.tokenizer
         self.start_token, self.stop_token = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._image_token = processor.image_token_id
@@ -173,4 +175,7 @@ def open_splits(config: Config, processor: Any) -> tuple[Pages, Pages | None]:
     """The training data, and the evaluation data if there is any."""
     records, held_out = open_training(config, page_reader(config, training=True), page_reader(config))
     dataset = Pages(records, processor, config, training=True)
-    return dataset, None if held_out is None else Pages(held_out, processor, config, training=False)
+    if held_out is None:
+        return dataset, None
+    held_out, config = with_training_defaults(held_out, records, config, page_reader)
+    return dataset, Pages(held_out, processor, config, training=False)

@@ -3,10 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig
-
 from tunebook.core import InputError, log
-from tunebook.core.sources import Source, plan_export
+from tunebook.core.sources import Source, exported_config, plan_export
 from tunebook.core.weights import (
     Tuned,
     add_run_scores,
@@ -19,40 +17,26 @@ from tunebook.core.weights import (
 from .card import write_card
 from .config import Config
 from .model import build_model
+from .serving import write_run_settings
 from .source import is_published, load_config, load_processor
-
-# `transformers serve` refuses chat requests to a model without one.
-CHAT_TEMPLATE = r"""
-{#- The model has no roles. A text that has <image> markers places its images; otherwise they go before it. -#}
-{{- bos_token -}}
-{%- for message in messages -%}
-    {%- if message.content is string -%}
-        {{- message.content -}}
-    {%- else -%}
-        {%- set text = message.content | selectattr("type", "eq", "text") | map(attribute="text") | join -%}
-        {%- set images = message.content | rejectattr("type", "eq", "text") | list | length -%}
-        {{- text if "<image>" in text else "<image>\n" * images ~ text -}}
-    {%- endif -%}
-{%- endfor -%}
-"""
 
 
 def export(
     tuned: Tuned, lora: dict[str, Any] | None, source: Source, folder: Path, config: Config, args: dict[str, Any]
 ) -> None:
-    if lora and not config.merge:
-        export_tuned_weights(tuned, lora, folder, args=args)
-        return
-    converts = config.export_format == "transformers" and is_published(source.folder)
+    is_adapter, processor = lora and not config.merge, load_processor(config, source)
+    converts = not is_adapter and config.export_format == "transformers" and is_published(source.folder)
 
     def write_side_files(destination: Path) -> None:
         if converts:
-            _write_converted_files(source, config, destination)
+            _write_converted_files(source, processor, destination)
         else:
-            copy_model_files(source.folder, source.processor_folder(config), destination)
-        if not (is_published(destination) or any(destination.glob("chat_template.*"))):
-            (destination / "chat_template.jinja").write_text(CHAT_TEMPLATE.lstrip(), encoding="utf-8")
+            copy_model_files(None if is_adapter else source.folder, source.processor_folder(config), destination)
+        write_run_settings(destination, processor, exported_config(Config, args))
 
+    if lora and is_adapter:
+        export_tuned_weights(tuned, lora, folder, args=args, write_side_files=write_side_files)
+        return
     export_model(
         tuned,
         source.folder,
@@ -64,13 +48,11 @@ def export(
     )
 
 
-def _write_converted_files(source: Source, config: Config, destination: Path) -> None:
-    processor = load_processor(config, source)
+def _write_converted_files(source: Source, processor: Any, destination: Path) -> None:
     model_config = load_config(source.folder, processor.image_token_id)
     model_config.architectures = ["DeepseekOcr2ForConditionalGeneration"]
-    tokens = {key: getattr(processor.tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    for described in (model_config, GenerationConfig(**tokens), processor):
-        described.save_pretrained(destination)
+    model_config.save_pretrained(destination)
+    processor.save_pretrained(destination)
 
 
 def run_export(config: Config) -> None:

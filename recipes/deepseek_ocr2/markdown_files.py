@@ -1,19 +1,24 @@
-"""One Markdown file for each document that `predict` was given. A file that someone else wrote or edited stays."""
+"""One Markdown file for each document that `predict` was given. Any other file stays, whoever wrote it."""
 
+import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunebook.core import InputError, digest, first_few, write_text
-from tunebook.core.data import DocumentPage, Selection
+from tunebook.core import InputError, digest, first_few, require_inside, write_text
+from tunebook.core.data import DocumentPage, Selection, media_digest
 from tunebook.core.training import Journal
 
 from .config import Config
 from .markup import split_layout
 from .pages import Page
 from .pairing import absolute
+
+CUT_MARK = "\n\n**[This page is cut off here: it reached the limit on new tokens.]**"
 
 
 def markdown_names(files: Sequence[Path], given: Sequence[Path]) -> list[Path]:
@@ -30,7 +35,7 @@ def markdown_names(files: Sequence[Path], given: Sequence[Path]) -> list[Path]:
 
 
 class MarkdownFiles:
-    """`keys` are the pages' in the journal, which also keeps the digests of each file's versions."""
+    """`keys` are the pages' in the journal, which also keeps each file's document and the digests of its versions."""
 
     def __init__(self, config: Config, journal: Journal, records: Selection[Page], keys: Sequence[str]) -> None:
         self._folder, self._journal = config.path("save"), journal
@@ -51,6 +56,13 @@ class MarkdownFiles:
                 f"{self._folder} holds {first_few(foreign)}, which tunebook did not write or which has been edited "
                 "since. Move it, or name another --save"
             )
+        self._documents = {name_of[file]: [str(absolute(file)), media_digest(file)] for file in distinct}
+        require_inside(self._folder, *((self._folder / name).parent for name in self._keys))
+        if taken := [f"{name} (for {self._documents[name][0]})" for name in self._keys if self._is_anothers(name)]:
+            raise InputError(
+                f"{self._folder} holds the Markdown of other documents under the names {first_few(taken)}. "
+                "Name another --save"
+            )
 
     def write_those_with(self, pages: Iterable[int]) -> int:
         """Returns how many of their documents are whole."""
@@ -60,6 +72,8 @@ class MarkdownFiles:
             if text is None:
                 continue
             whole += 1
+            if self._journal.get(f"document {name}") != self._documents[name]:
+                self._journal.add({f"document {name}": self._documents[name]})
             if not self._is_foreign(name) and self._on_disk(name) != digest(text):
                 self._journal.add({f"file {name}": [*self._versions(name), digest(text)]})
                 (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +83,8 @@ class MarkdownFiles:
     def _text(self, name: Path) -> str | None:
         if name in self._partial or not all(key in self._journal for key in reversed(self._keys[name])):
             return None
-        pages = (split_layout(self._journal[key]["prediction"])[0].strip() for key in self._keys[name])
+        rows = (self._journal[key] for key in self._keys[name])
+        pages = (split_layout(row["prediction"])[0].strip() + CUT_MARK * row["reached_cap"] for row in rows)
         return self._separator.join(pages) + "\n"
 
     def _versions(self, name: Path) -> list[str]:
@@ -81,6 +96,22 @@ class MarkdownFiles:
 
     def _is_foreign(self, name: Path) -> bool:
         return self._on_disk(name) not in (None, *self._versions(name))
+
+    def _is_anothers(self, name: Path) -> bool:
+        """A document stays the same one when it is moved, or when it is scanned again under its path."""
+        path, content = self._documents[name]
+        if not (self._folder / name).exists():
+            return False
+        if earlier := self._journal.get(f"document {name}"):
+            return bool(path != earlier[0] and content != earlier[1])
+        return path not in self._last_read
+
+    @cached_property
+    def _last_read(self) -> set[str]:
+        """Earlier versions did not record documents, other than in the last predictions."""
+        with suppress(OSError, ValueError, KeyError), (self._folder / "predictions.jsonl").open("rb") as lines:
+            return {str(absolute(Path(json.loads(line)["file"]))) for line in lines}
+        return set()
 
     def _is_written(self, name: Path) -> bool:
         """Then an edit of it is a correction, and nothing is left to write."""

@@ -20,6 +20,7 @@ from tunebook.core.data import (
 )
 from tunebook.core.vlm import Conversation, is_conversation, parse_conversation, take_rejected
 
+from .config import Config
 from .cuts import Cut
 from .donut import take_donut
 from .layout import FINDINGS, Findings
@@ -64,7 +65,7 @@ class Page:
         return [*own, f"document {self.document}"] if self.document else own
 
 
-def parse_page(fields: Fields, *, default_prompt: str, needs_text: bool, is_pair: bool | None = None) -> Page:
+def parse_page(fields: Fields, *, config: Config, needs_text: bool, is_pair: bool | None = None) -> Page:
     findings = fields.take(FINDINGS) if isinstance(fields.get(FINDINGS), Findings) else Findings()
     if findings.problem:
         raise findings.problem
@@ -86,7 +87,18 @@ def parse_page(fields: Fields, *, default_prompt: str, needs_text: bool, is_pair
         fields.notes.append("have an empty text")
     if needs_text and text and CONTROL.search(text):
         fields.notes.append("have control characters in their text, which are learned too")
-    return Page(images, full_prompt(prompt or default_prompt, len(images)), text, document, findings.cut, rejected)
+    whole = full_prompt(prompt or config.default_for_row("prompt"), len(images))
+    if prompt:
+        fields.settings["prompt"] = _as_flag(whole, len(images)) if images else None
+    return Page(images, whole, text, document, findings.cut, rejected)
+
+
+def _as_flag(prompt: str, images: int) -> str:
+    """The shortest --prompt that gives this one, so that its spellings count as one."""
+    bare = prompt.removeprefix(f"{IMAGE_TOKEN}\n" * images)
+    if IMAGE_TOKEN in bare or bare in PROMPTS:
+        return prompt
+    return next((name for name in PROMPTS if PROMPTS[name] == f"{IMAGE_TOKEN}\n{bare}"), bare)
 
 
 def _from_columns(fields: Fields, *, takes_pairs: bool) -> Content:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tunebook.core import Incomplete, digest, log, track
+from tunebook.core import USERS_TEXT, Incomplete, digest, first_few, log, track
 from tunebook.core.data import DocumentPage, media_digest
 from tunebook.core.hardware import ranks
 from tunebook.core.sources import Source, resolve_source
@@ -27,7 +27,7 @@ from .tiny import write_tiny
 # With the weights and the page, these decide what is read.
 DECIDING = (
     *("dpi", "max_new_tokens", "no_repeat_ngram_size", "retry_loops", "temperature", "top_p", "seed"),
-    *("quantize", "dtype", "processor_path", "init_strategy"),
+    *("quantize", "dtype"),
 )
 SHOWN = 5
 
@@ -58,9 +58,15 @@ def run_predict(config: Config) -> None:
             for rows in answers_as_they_come(loaded, dataset, unread, config, read):
                 for own in results:
                     own.add(rows)
-        problems = ranks.on_main(lambda: results[0].finish())
+        problems, cut = ranks.on_main(lambda: (results[0].finish(), results[0].cut))
+    faults = []
     if problems and (needs_all or len(problems) >= len(records) + len(records.problems)):
-        raise Incomplete("\n".join([f"{len(problems)} input(s) were left out:", *problems]))
+        faults += [f"{len(problems)} input(s) were left out:", *problems]
+    if cut:
+        limit = f"--max-new-tokens {config.max_new_tokens}"
+        faults += [f"{len(cut)} page(s) were cut off at {limit}, and are marked so. Raise that for {first_few(cut)}"]
+    if faults:
+        raise Incomplete("\n".join(faults))
 
 
 def with_layout(row: dict[str, Any]) -> dict[str, Any]:
@@ -71,7 +77,8 @@ def with_layout(row: dict[str, Any]) -> dict[str, Any]:
 class _Results:
     def __init__(self, journal: Journal, dataset: Pages, source: Source, config: Config) -> None:
         self._journal, self._dataset, self._config = journal, dataset, config
-        model = digest(source.fingerprint(), [getattr(config, name) for name in DECIDING])
+        self.cut: list[str] = []  # the pages that reached the cap, once it has finished
+        model = digest(source.cache_key(config), [getattr(config, name) for name in DECIDING])
         self._keys = [self._key(model, index) for index in track(range(len(dataset)), "listing pages", len(dataset))]
         self._markdown = MarkdownFiles(config, journal, dataset.records, self._keys) if config.images else None
 
@@ -106,7 +113,7 @@ class _Results:
         return [*records.problems, *(f"{name} could not be read; a warning above says why" for name in failed)]
 
     def _rows(self) -> Iterator[dict[str, Any]]:
-        retried, capped, sources = [], [], self._dataset.sources
+        retried, sources = [], self._dataset.sources
         for index, key in enumerate(self._keys):
             if key not in self._journal:
                 continue
@@ -118,11 +125,11 @@ class _Results:
             if len(sources.names) > 1:
                 row["source"] = sources.names[sources.numbers[index]]
             if index < SHOWN:
-                log.info("%s: %s", row["id"], f"{row['prediction']!r:.300}")
+                log.info("%s: %s", row["id"], f"{row['prediction']!r:.300}", extra=USERS_TEXT)
             retried += [row["id"]] * row["retried"]
-            capped += [row["id"]] * row["reached_cap"]
+            self.cut += [row["id"]] * row["reached_cap"]
             yield row
-        warn_of_faults(retried, capped, self._config)
+        warn_of_faults(retried, [], self._config)
 
 
 def _place(media: Path | bytes | DocumentPage) -> dict[str, Any]:

@@ -27,12 +27,14 @@ class Predictor:
     def predict(self, documents: Any, *, prompt: str | None = None, **sampling: Any) -> Any:
         """Reads a PDF or a picture, given as a path, as bytes or as a PIL image. A list of them gives a list.
 
-        A result has the document's Markdown as `prediction`, the `confidence` of its least sure page, and its `pages`
-        as in predictions.jsonl. `sampling` takes `temperature`, `top_p` and `seed`.
+        A result has the document's Markdown as `prediction`, the `confidence` of its least sure page, whether
+        any page `reached_cap` and so lacks its end, and its `pages` as in predictions.jsonl. `sampling` takes
+        `temperature`, `top_p` and `seed`.
         """
         if not isinstance(documents, list | tuple):
             return self.predict([documents], prompt=prompt, **sampling)[0]
-        config = replace(self._config.with_sampling(**sampling), prompt=prompt or self._config.prompt)
+        config = self._config.with_sampling(**sampling)
+        config = replace(config, prompt=prompt, undecided=()) if prompt else config
         pages = [pages_of(find_media(document, Path())) for document in documents]
         rows = iter(self._read([page for own in pages for page in own], config) if pages else ())
         return [_joined([*islice(rows, len(own))]) for own in pages]
@@ -52,5 +54,6 @@ def _joined(rows: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "prediction": "\n\n".join(page["text"].strip() for page in pages),
         "confidence": min(page["confidence"] for page in pages),
+        "reached_cap": any(page["reached_cap"] for page in pages),
         "pages": [{name: page[name] for name in page if name not in ("id", "reference")} for page in pages],
     }

@@ -19,7 +19,7 @@ def page_reader(config: Config, *, needs_text: bool = True, training: bool = Fal
     """For `training` the objective says whether rows are preference pairs. Otherwise they may be."""
     listings, are_pairs = Listings(), config.trains_on_pairs if training else None
     return Reader(
-        parse=partial(parse_page, default_prompt=config.prompt, needs_text=needs_text, is_pair=are_pairs),
+        parse=partial(parse_page, config=config, needs_text=needs_text, is_pair=are_pairs),
         columns=(*IMAGE_COLUMNS, *TEXT_COLUMNS, "prompt"),
         open=partial(_open, config=config, listings=listings, needs_text=needs_text),
         find_parts=partial(_find_parts, config=config, listings=listings, needs_text=needs_text),

@@ -33,7 +33,7 @@ def load_processor(config: Config, source: Source) -> Any:
     model_config, folder = load_config(source.folder), source.processor_folder(config)
     described = read_json(folder / "processor_config.json") if (folder / "processor_config.json").is_file() else {}
     if "image_processor" in described or (folder / "preprocessor_config.json").is_file():
-        processor = DeepseekOcr2Processor.from_pretrained(folder)
+        processor = DeepseekOcr2Processor.from_pretrained(folder, trust_remote_code=False)
     else:
         view_size = model_config.vision_config.sam_config.image_size
         processor = published.build_processor(published.load_tokenizer(folder), view_size)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tunebook.core.data import Batch, Batches, MicroBatch
+from tunebook.core.data import Batch, Batches, MicroBatch, rows_used
 from tunebook.core.sources import resolve_source
 from tunebook.core.training import Evaluation, TrainStep, build_optimizer, open_run
 from tunebook.core.vlm import (
@@ -43,9 +43,8 @@ def train(config: Config) -> None:
         processor = load_processor(config, source)
         dataset, held_out = open_splits(config, processor)
         batches = Batches(dataset, config)
-        run.describe(
-            config, source, batches, evaluates=held_out is not None, identity={"--objective": config.objective}
-        )
+        identity, used = {"--objective": config.objective}, rows_used(dataset.records, config)
+        run.describe(config, source, batches, evaluates=held_out is not None, identity=identity, rows_used=used)
 
         loaded = load_model(config, source, processor, training=True, data=(dataset, held_out))
         model = loaded.model
@@ -86,6 +85,7 @@ def train(config: Config) -> None:
 
         write_export(run.export_folder, run.prepare_export())
         write_card(run.export_folder, source, config)
+        run.load_export()
         run.finish(score(most_generated=None))
         if is_demo:
             demo.suggest_next(config)

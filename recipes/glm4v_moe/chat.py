@@ -7,7 +7,7 @@ import jinja2
 from tunebook.core import BadRow, InputError
 from tunebook.core.vlm import Conversation, TextEncoder
 
-from .turns import Tokens, split_reasoning
+from .turns import Tokens, ends_thinking, split_reasoning
 
 ASSISTANT, USER, OBSERVATION, END_OF_TEXT = "<|assistant|>", "<|user|>", "<|observation|>", "<|endoftext|>"
 # A turn has no closing token: the model stops by writing the next turn's role.
@@ -20,7 +20,6 @@ CONTROL_TOKENS = ("[gMASK]", "<sop>", "<eop>", "<|system|>", ASSISTANT, *STOP_TO
 
 THINKING_PROMPT = "\n"
 NO_THINKING_PROMPT = "\n<think></think>\n"
-NO_THINK = "/nothink"
 
 
 class Chat:
@@ -63,7 +62,7 @@ class Chat:
         modes, thinks = [], self._row_thinks(conversation)
         for message in conversation.messages:
             if message["role"] == "user" and self._row_thinks(conversation):
-                thinks = not "".join(part.get("text", "") for part in message["content"]).rstrip().endswith(NO_THINK)
+                thinks = not ends_thinking(message["content"])
             modes.append(thinks)
         return modes
 

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoProcessor
 
 from tunebook.core import BadRow, InputError, digest
-from tunebook.core.data import FeatureCache, Media, Selection, media_digest, open_training
+from tunebook.core.data import FeatureCache, Media, Selection, media_digest, open_training, with_training_defaults
 from tunebook.core.sources import Source
 from tunebook.core.vlm import STAND_IN, Conversation, TextSample, View, cached_pictures, join_media, paired
 
@@ -18,6 +18,7 @@ from .config import Config
 from .media import PLACEHOLDER, Encoded, MediaEncoder
 from .model import load_config
 from .reader import make_reader
+from .serving import without_defaults
 from .turns import Tokens
 
 CHARACTERS_PER_TOKEN = 4
@@ -32,6 +33,10 @@ def load_processor(config: Config, source: Source) -> Any:
     if getattr(processor, "image_token_id", None) != model_config.image_token_id:
         raise InputError(f"the processor in {folder} does not belong to this model: their image tokens differ")
     source.check_vocabulary(processor.tokenizer.get_vocab(), model_config.text_config.vocab_size)
+    templates = processor.chat_template
+    processor.chat_template = without_defaults(
+        (templates.get("default") if isinstance(templates, dict) else templates) or ""
+    )
     return processor
 
 
@@ -181,4 +186,7 @@ def open_splits(config: Config, source: Source) -> tuple[Conversations, Conversa
     processor = load_processor(config, source)
     records, held_out = open_training(config, make_reader(config, training=True), make_reader(config))
     dataset = Conversations(records, processor, config, training=True)
-    return dataset, None if held_out is None else Conversations(held_out, processor, config, training=False)
+    if held_out is None:
+        return dataset, None
+    held_out, config = with_training_defaults(held_out, records, config, make_reader)
+    return dataset, Conversations(held_out, processor, config, training=False)

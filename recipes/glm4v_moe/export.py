@@ -1,28 +1,33 @@
 """Writes the tuned model, or its adapters, as a Hugging Face folder."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tunebook.core import log
-from tunebook.core.sources import Source, plan_export
+from tunebook.core.sources import Source, exported_config, plan_export
 from tunebook.core.weights import Tuned, add_run_scores, copy_model_files, export_model, export_tuned_weights
 
 from .card import write_card
 from .config import Config
+from .data import load_processor
 from .model import build_model
+from .serving import write_run_settings
 
 
 def export(
     tuned: Tuned, lora: dict[str, Any] | None, source: Source, folder: Path, config: Config, args: dict[str, Any]
 ) -> None:
-    if lora and not config.merge:
-        export_tuned_weights(tuned, lora, folder, args=args)
-        return
-    side_files = partial(copy_model_files, source.folder, source.processor_folder(config))
-    export_model(
-        tuned, source.folder, folder, args=args, write_side_files=side_files, max_shard_bytes=config.max_shard_bytes
-    )
+    is_adapter, processor = lora and not config.merge, load_processor(config, source)
+
+    def side_files(destination: Path) -> None:
+        copy_model_files(None if is_adapter else source.folder, source.processor_folder(config), destination)
+        write_run_settings(destination, processor, exported_config(Config, args))
+
+    if lora and is_adapter:
+        export_tuned_weights(tuned, lora, folder, args=args, write_side_files=side_files)
+    else:
+        size = config.max_shard_bytes
+        export_model(tuned, source.folder, folder, args=args, write_side_files=side_files, max_shard_bytes=size)
 
 
 def run_export(config: Config) -> None:

@@ -29,10 +29,16 @@ class MediaEncoder:
     def __init__(self, processor: Any, config: Config) -> None:
         self._processor, self._config = processor, config
         self._merge = processor.image_processor.merge_size
-        self._image_limits = self._image_limits_for(BY_THE_FLAGS)
+        self.image_limits = self._image_limits_for(BY_THE_FLAGS)
 
     def _image_limits_for(self, view: View) -> dict[str, int]:
         return self._limits(self._processor.image_processor, self._processor.image_processor.temporal_patch_size, view)
+
+    def video_limits(self) -> dict[str, int]:
+        """One pair for all videos: the least for the shortest, and the most for one at the frame cap."""
+        preprocessor = self._processor.video_processor
+        shortest = self._limits(preprocessor, preprocessor.temporal_patch_size, BY_THE_FLAGS)["shortest_edge"]
+        return self._limits(preprocessor, self._config.video_max_frames, BY_THE_FLAGS) | {"shortest_edge": shortest}
 
     def _limits(self, preprocessor: Any, frames: int, view: View) -> dict[str, int]:
         """The processor bounds frames x height x width, and counts an image as two frames. A row wins over a flag."""
@@ -56,7 +62,7 @@ class MediaEncoder:
             raise BadRow(f"the processor refuses its {kind}: {error}") from None
 
     def image(self, image: Image.Image, limits: dict[str, int] | None = None) -> Encoded:
-        inputs = self._processor.image_processor(images=[image], size=limits or self._image_limits, return_tensors="pt")
+        inputs = self._processor.image_processor(images=[image], size=limits or self.image_limits, return_tensors="pt")
         return self._processor.replace_image_token(inputs, 0), dict(inputs)
 
     def smallest(self) -> Encoded:
@@ -96,7 +102,7 @@ class MediaEncoder:
         """From an image's header; a video counts as the frame cap allows."""
         preprocessor = self._processor.image_processor
         token_area = (preprocessor.patch_size * self._merge) ** 2
-        limits = self._image_limits_for(view) if view else self._image_limits
+        limits = self._image_limits_for(view) if view else self.image_limits
         most = limits["longest_edge"] // preprocessor.temporal_patch_size // token_area
         if kind == "video":
             frames = self._most_frames(view or BY_THE_FLAGS)

@@ -1,5 +1,6 @@
 """From the flags to conversations that this model can take."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -8,10 +9,10 @@ from typing import Any
 
 from tunebook.core import BadRow, InputError
 from tunebook.core.data import Fields, Media, Reader, Row, Rows, Selection, find_media, open_inputs, pages_of
-from tunebook.core.vlm import CONVERSATION_COLUMNS, Conversation, read_conversation
+from tunebook.core.vlm import CONVERSATION_COLUMNS, Conversation, View, read_conversation
 
 from .config import Config
-from .turns import check_turns
+from .turns import check_turns, ends_thinking
 from .video import require_video_support
 
 
@@ -19,7 +20,7 @@ def make_reader(config: Config, *, labelled: bool = True, training: bool = False
     """Unless they are `labelled`, rows may end in a question. For `training`, --objective says if they are pairs."""
     are_pairs = config.trains_on_pairs if training else None
     return Reader(
-        parse=partial(_parse, config.system, labelled, are_pairs),
+        parse=partial(_parse, config, labelled, are_pairs),
         columns=CONVERSATION_COLUMNS,
         shares=_files,
         purpose=f"labelled, pairs: {are_pairs}" if labelled else "unlabelled",
@@ -46,7 +47,7 @@ def all_pages(images: Iterable[Any]) -> list[Any]:
     return [str(page) if isinstance(page, Path) else page for page in pages]
 
 
-def _parse(system: str | None, labelled: bool, is_pair: bool | None, row: Fields) -> Conversation:
+def _parse(config: Config, labelled: bool, is_pair: bool | None, row: Fields) -> Conversation:
     conversation = read_conversation(row, labelled=labelled, pairs=labelled and is_pair is not False)
     check_turns(conversation, needs_answer=labelled)
     if conversation.rejected:
@@ -56,9 +57,33 @@ def _parse(system: str | None, labelled: bool, is_pair: bool | None, row: Fields
     for position, (kind, _) in enumerate(conversation.media):
         if kind == "video" and not (position in conversation.views and conversation.views[position].frames):
             require_video_support()
-    if system and all(message["role"] != "system" for message in conversation.messages):
+    row.settings |= _own_pixel_limits(conversation, config)
+    if (thinking := _own_mode(conversation)) is None:
+        config.default_for_row("thinking")  # `Chat` applies it, if there is one.
+    else:
+        row.settings["thinking"] = thinking
+    if own := [message["content"] for message in conversation.messages if message["role"] == "system"]:
+        row.settings["system"] = own[0]
+    elif system := config.default_for_row("system"):
         return _with_system(conversation, system)
     return conversation
+
+
+def _own_pixel_limits(conversation: Conversation, config: Config) -> dict[str, int | None]:
+    """Those that all of its images and videos share."""
+    if not conversation.media:
+        return {"min_pixels": None, "max_pixels": None}
+    views = [conversation.views.get(position, View()) for position in range(len(conversation.media))]
+    least, most = views[0].min_pixels, views[0].max_pixels
+    are_shared = all((view.min_pixels, view.max_pixels) == (least, most) for view in views)
+    if not are_shared or (least or config.min_pixels or 0) > (most or config.max_pixels or math.inf):
+        return {}
+    return {name: limit for name, limit in (("min_pixels", least), ("max_pixels", most)) if limit}
+
+
+def _own_mode(conversation: Conversation) -> bool | None:
+    questions = [message["content"] for message in conversation.messages if message["role"] == "user"]
+    return False if questions and ends_thinking(questions[-1]) else conversation.thinking
 
 
 def _with_system(conversation: Conversation, system: str) -> Conversation:

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from tunebook.core import InputError, log, printable
+from tunebook.core import InputError, log, without_controls
 from tunebook.core.hardware import ranks
 
 from .config import Config
@@ -17,6 +17,8 @@ HELP = "Type a question. /image PATH adds an image or a PDF to the next one, /cl
 def run_chat(config: Config) -> None:
     if config.data_path:
         raise InputError("chat takes no --data-path; `predict` answers a file")
+    for name, _ in config.undecided:
+        config.default_for_row(name)  # It raises now what it would at each question.
     images, first = all_pages(config.images), config.question
     predictor, messages = Predictor(config), list[dict[str, Any]]()
     log.info(HELP)
@@ -53,7 +55,7 @@ def _answer(predictor: Predictor, messages: list[dict[str, Any]], config: Config
     def show(text: str) -> None:
         nonlocal shown
         if ranks.is_main():
-            print(printable(text[shown:]), end="", flush=True)
+            print(without_controls(text[shown:]), end="", flush=True)
         shown = max(shown, len(text))
 
     # The last character may be only a part of one so far.

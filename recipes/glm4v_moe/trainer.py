@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tunebook.core.data import Batches, MicroBatch
+from tunebook.core.data import Batches, MicroBatch, rows_used
 from tunebook.core.sources import resolve_source
 from tunebook.core.training import Evaluation, TrainStep, build_optimizer, open_run
 from tunebook.core.vlm import (
@@ -39,10 +39,11 @@ def train(config: Config) -> None:
         source = resolve_source(config, tiny_writer(config), run.folder)
         dataset, held_out = open_splits(config, source)
         batches = Batches(dataset, config)
-        tiny = {"--tiny-model": config.tiny_model} if config.load == "tiny" else {}
-        run.describe(
-            config, source, batches, evaluates=held_out is not None, identity=tiny | {"--objective": config.objective}
+        identity = {"--objective": config.objective} | (
+            {"--tiny-model": config.tiny_model} if config.load == "tiny" else {}
         )
+        used = rows_used(dataset.records, config)
+        run.describe(config, source, batches, evaluates=held_out is not None, identity=identity, rows_used=used)
 
         loaded = load_model(config, source, training=True, data=(dataset, held_out))
         model = loaded.model
@@ -83,6 +84,7 @@ def train(config: Config) -> None:
 
         write_export(run.export_folder, run.prepare_export())
         write_card(run.export_folder, source, config)
+        run.load_export()
         run.finish(score(most_generated=None))
         if is_demo:
             demo.suggest_next(config)

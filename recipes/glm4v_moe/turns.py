@@ -7,6 +7,7 @@ from typing import Any
 from tunebook.core import BadRow
 from tunebook.core.vlm import Conversation
 
+NO_THINK = "/nothink"
 THINK_TAG = re.compile("</?think>")
 LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
@@ -22,6 +23,10 @@ class Tokens:
 def split_reasoning(text: str) -> tuple[str, str]:
     reasoning, _, answer = text.rpartition("</think>")
     return reasoning.strip().removeprefix("<think>").strip(), answer.strip()
+
+
+def ends_thinking(question: list[dict[str, Any]]) -> bool:
+    return "".join(part.get("text", "") for part in question).rstrip().endswith(NO_THINK)
 
 
 def last_answer(conversation: Conversation) -> int:

@@ -23,6 +23,7 @@ class Config(RunConfig):
         *("entities", "max_entities", "squad_version", "no_answer_threshold", "language"),
     )
     INHERITED = (*SCORING, "plain")
+    ANSWERING = ("max_answer_length", "squad_version", "no_answer_threshold", "language")
     RESULT_FILES = ("predictions.json", "nbest.json", "null_odds.json")
     SCORES: ClassVar = {"f1": "max", "exact_match": "max"}
     MICRO_BATCH_CAP = 16

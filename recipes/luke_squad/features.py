@@ -43,6 +43,7 @@ def load_features(records: Selection[Question], pretrained: Pretrained, config: 
     candidates = read_candidates(config.mention_candidates, config.encoding) if config.mention_candidates else None
     key = digest(
         (VERSION, records.fingerprint, config.ignore_fields, pretrained.tokenizer_digest),
+        records.shares[0].file.reader.purpose,  # Only for training are answers' offsets looked for.
         (
             config.seq_length,
             config.doc_stride,

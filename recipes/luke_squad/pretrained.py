@@ -14,6 +14,7 @@ from transformers import AutoConfig, LukeConfig, PreTrainedConfig
 
 from tunebook.core import InputError, digest, log, read_json
 from tunebook.core.data import read_text
+from tunebook.core.model import set_attention
 from tunebook.core.sources import Source, find_source, read_config
 from tunebook.core.weights import TensorFiles
 
@@ -113,7 +114,8 @@ def _load_tokenizer(folder: Path) -> Any:
 
 
 def _from_encoder(config: Config, source: Source) -> Pretrained:
-    model_config = AutoConfig.from_pretrained(source.folder)
+    model_config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    set_attention(model_config, "sdpa")  # The file could name a kernel on the hub, which is code.
     tokenizer = load_tokenizer(source.processor_folder(config), model_config.pad_token_id)
     return Pretrained(model_config, tokenizer, new_vocabulary({}), DEFAULT_MENTION_LENGTH, warm_start=False)
 
@@ -126,6 +128,7 @@ def _from_luke(config: Config, source: Source) -> Pretrained:
     )
     mention_length = tokenizer.init_kwargs.get("max_mention_length", DEFAULT_MENTION_LENGTH)
     model_config = LukeConfig.from_dict(read_json(source.folder / "config.json"))
+    set_attention(model_config, "eager")
     return Pretrained(model_config, tokenizer, vocabulary or new_vocabulary({}), mention_length, warm_start=False)
 
 

@@ -130,6 +130,8 @@ def load_backbone(
     prepare_config(config, image_size)
     if config.model_type in ARCHITECTURES or attention != "sdpa":  # Others use sdpa if they have it.
         set_attention(config, attention)
+    else:
+        config._attn_implementation = None  # The file could name a kernel on the hub, which is code.
 
     is_lone = read_json(folder / "config.json").get("model_type") in LONE_TOWERS
 

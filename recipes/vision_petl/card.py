@@ -1,6 +1,7 @@
 """The model card's lines for loading an export, and its classes."""
 
 import inspect
+import math
 from pathlib import Path
 
 from tunebook.core import read_json
@@ -48,7 +49,8 @@ logits = onnxruntime.InferenceSession("model.onnx").run(None, {"pixel_values": p
 """
 ONE_CLASS = "print(config.id2label[int(logits.argmax())])"
 MANY_CLASSES = (
-    "print([name for number, name in config.id2label.items() if logits[0, number] >= 0])  # a probability of 0.5"
+    "print([name for number, name in config.id2label.items() if logits[0, number] >= {logit:.6g}])"
+    "  # a probability of {threshold}"
 )
 
 
@@ -61,7 +63,9 @@ def usage(card: Card) -> list[str]:
         described = read_json(card.folder / "config.json")
         classes = described.get("label_names") or [*described.get("id2label", {}).values()]
         grey = " These lines do not scale grey images of 16 bits, as tunebook does." * bool(card.setting("white_level"))
-        last = MANY_CLASSES if described.get("problem_type") == MULTI_LABEL else ONE_CLASS
+        threshold = card.setting("threshold")
+        many = MANY_CLASSES.format(logit=math.log(threshold / (1 - threshold)), threshold=threshold)
+        last = many if described.get("problem_type") == MULTI_LABEL else ONE_CLASS
         title, *lines = _without_tunebook(card, described.get("model_type", ""))
         paragraphs = [title + grey, card.python(PREPROCESSING, *lines, last)]
     else:

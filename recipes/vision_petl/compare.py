@@ -10,12 +10,16 @@ from typing import Any
 from tunebook.core import (
     InputError,
     RunError,
+    digest,
     handling_stop_signals,
     log,
     read_json,
+    require_inside,
     without_secrets,
     write_json,
+    write_text,
 )
+from tunebook.core.data import media_digest
 from tunebook.core.sources import resolve_source
 from tunebook.core.training import claim_folder
 
@@ -24,9 +28,11 @@ from .backbone import describe
 from .config import Config
 from .methods import FOR_ANY_BACKBONE, METHODS, choose_methods, require_possible
 from .ranking import main_score, plot, summarise, table
+from .splits import choose_pictures
 from .tiny import write_tiny
 
 FORMAT_VERSION = 1
+INPUTS_FILE = ".tunebook-inputs"
 NOT_IN_PROTOCOL = ("config", "save", "method", "size", "stop_at_step", "lrs", "seeds")
 STAGING = ("data_url", "checkpoint_url", "train_url", "pre_command", "post_command")  # done once, around them all
 
@@ -46,6 +52,7 @@ def run_compare(config: Config) -> None:
     folder = config.path("save")
     with claim_folder(folder):
         protocol = _settle_protocol(config, folder)
+        _require_same_inputs(config, folder)
         # The protocol's file has them without their passwords.
         urls = [
             f"--{name}={url}" for name, url in (("load", config.load), ("processor-path", config.processor_path)) if url
@@ -65,7 +72,7 @@ def _train_method(config: Config, protocol: Path, name: str, flags: list[str]) -
     """Returns a run for each seed, and the validation score of each rate that was tried."""
 
     def trained(name: str, *more: str) -> Path:
-        run = protocol.parent / name
+        require_inside(protocol.parent, run := protocol.parent / name)
         if not (run / "eval.json").exists():
             log.info("\n=== %s ===", name)
             _train(protocol, run, [*flags, *more])
@@ -103,6 +110,19 @@ def _settle_protocol(config: Config, folder: Path) -> Path:
             raise InputError(f"the comparison in {folder} used another {', '.join(changed)}. Use a new --save")
     write_json(path, recorded)
     return path
+
+
+def _require_same_inputs(config: Config, folder: Path) -> None:
+    """A finished run is not started again, so it cannot notice that the files behind the same flags have changed."""
+    source, splits = resolve_source(config, write_tiny), choose_pictures(config)[:2]
+    images = [media_digest(each.records[n].media) for each in splits if each for n in range(len(each.records))]
+    inputs = digest(
+        source.fingerprint(), source.setup_digest(config), [each and each.labels for each in splits], images
+    )
+    path = folder / INPUTS_FILE
+    if path.is_file() and any(folder.glob("*/eval.json")) and path.read_text() != inputs:
+        raise InputError(f"the data or the model has changed since the runs in {folder} finished. Use a new --save")
+    write_text(path, inputs)
 
 
 def _as_config_file(settings: dict[str, Any]) -> dict[str, Any]:

@@ -34,6 +34,7 @@ class Config(RunConfig):
     USUAL_CHECKPOINTS = ("facebook/dinov2-small", "google/vit-base-patch16-224-in21k")
     SCORING = ("white_level", "image_size", "whole_image", "threshold", "validate")
     INHERITED = ("white_level", "image_size", "whole_image", "threshold", "mirror", "crop_scale", "multi_label")
+    ANSWERING = ("threshold",)
     RESULT_FILES = ("per_class.json", "confusion.json")
     SCORES: ClassVar = {**dict.fromkeys((*ONE_LABEL_SCORES, "macro_f1", *MULTI_LABEL_SCORES), "max"), "loss": "min"}
     OWN_VERBS: ClassVar = {"compare": "train"}

@@ -36,4 +36,6 @@ def settle_defaults(config: Config, choice: Choice) -> tuple[Config, float]:
     usual_head_lr = lr if list(choice) == ["linear"] else METHODS["linear"].lr
     head_lr = usual_head_lr if config.head_lr is None else config.head_lr
     epochs = None if config.train_iters else config.epochs or DEFAULT_EPOCHS
-    return replace(config, lr=lr, head_lr=head_lr, epochs=epochs), head_lr / lr if lr else 0.0
+    # A rate that follows --lr is not recorded, so that it follows a resumed run's too.
+    recorded = config.head_lr if list(choice) == ["linear"] else head_lr
+    return replace(config, lr=lr, head_lr=recorded, epochs=epochs), head_lr / lr if lr else 0.0

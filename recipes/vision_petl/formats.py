@@ -87,6 +87,8 @@ def export_onnx(loaded: Loaded, preprocess: Preprocessor, folder: Path, args: di
             dynamic_shapes=[{0: "batch"}],
             verbose=False,
         )
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # They hold stack traces, with this machine's paths.
         program.save(partial / ONNX_FILE)
         session = onnxruntime.InferenceSession(partial / ONNX_FILE, providers=["CPUExecutionProvider"])
         expected, found = model(pixels), torch.from_numpy(session.run(None, {"pixel_values": pixels.numpy()})[0])

@@ -31,8 +31,8 @@ def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Pictures |
         return [{"features": row} for row in backbone_features(loaded, pictures)]
 
     def fill(dataset: Pictures) -> FeatureCache:
-        key = (source.fingerprint(), dataset.preprocess.processor.to_dict(), loaded.dtype, model.device.type)
-        cache = FeatureCache((*key, config.white_level) if config.white_level else key, config.cache_gib)
+        view = dataset.preprocess.processor.to_dict(), config.image_size, config.whole_image, config.white_level
+        cache = FeatureCache((source.cache_key(config), view, loaded.dtype, model.device.type), config.cache_gib)
         cache.fill(
             len(dataset),
             lambda index: [media_digest(dataset.picture(index).media)],

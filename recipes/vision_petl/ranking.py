@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from tunebook.core import format_table, read_json
+from tunebook.core import format_table, new_file, read_json
 from tunebook.core.training import Evaluation, Measure, difference_interval, read_metrics
 
 from .config import Config
@@ -106,4 +106,5 @@ def plot(results: list[Row], score: str, path: Path) -> None:
     axes.set(xscale="log", xlabel="trainable parameters, head included", ylabel=f"{score} (%)")
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", title="training time, peak memory", frameon=False)
-    figure.savefig(path, dpi=110)
+    with new_file(path) as hidden:
+        figure.savefig(hidden, format="png", dpi=110)

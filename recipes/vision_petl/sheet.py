@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageOps
 from PIL.PngImagePlugin import PngInfo
 from torchvision.transforms.v2.functional import to_pil_image
 
-from tunebook.core import BadRow, InputError, log, seeded
+from tunebook.core import BadRow, InputError, log, new_file, seeded
 
 from .config import Config
 from .data import Pictures, Preprocessor
@@ -51,5 +51,6 @@ def _save(sheet: Image.Image, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     info = PngInfo()
     info.add_text(*MARK)
-    sheet.save(path, pnginfo=info)
+    with new_file(path) as hidden:
+        sheet.save(hidden, "PNG", pnginfo=info)
     log.info("%s shows images as the model gets them", path)

@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from transformers import AutoProcessor
 
-from tests.helpers import Recipe, noise, predictions, read_json, write_six_rows
+from tests.helpers import Recipe, edit_json, noise, predictions, read_json, write_six_rows
 from tunebook.core.weights.card import Card, add_scores
 from tunebook.recipes.deepseek_ocr2.config import Config as OcrConfig
 from tunebook.recipes.deepseek_ocr2.data import Pages
@@ -49,19 +49,13 @@ def printed_by(folder, marker, picture, tokens=None):
         exec(code, names)
     if tokens is not None:  # A barely trained model gives one answer to many prompts.
         assert names["inputs"]["input_ids"].tolist() == [tokens.tolist()]
-    return "".join(printed)
+    return "".join(map(str, printed))
 
 
 def follow(folder, recipe):
     """Runs the card's first `tunebook` command."""
     with contextlib.chdir(folder):
         recipe(command(folder, "tunebook", recipe.name)[2:])
-
-
-def edit_json(path, change):
-    content = read_json(path)
-    change(content)
-    path.write_text(json.dumps(content))
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +75,7 @@ def train(recipe, data, run, *flags):
 
 
 def predicted(recipe, run, out, *flags):
-    recipe("predict", "--load", run, *flags, "--save", out)
+    recipe.may_cut_off("predict", "--load", run, *flags, "--save", out)
     return predictions(out)[0]
 
 
@@ -114,16 +108,17 @@ def test_glm_lines_give_the_answer_of_predict(glm_run, picture, tmp_path):
     for folder in (glm_run / "export", glm_run / "merged"):
         assert printed_by(folder, "AutoProcessor", picture, tokens) == expected != ""
     assert printed_by(glm_run / "export", "tunebook.load", picture) == expected
-    assert "before the tuned weights were merged" in card_of(glm_run / "merged")
-    assert "before the tuned" not in card_of(glm_run / "export") and NO_SCORES not in card_of(glm_run / "export")
+    assert NO_SCORES in card_of(glm_run / "merged") and NO_SCORES not in card_of(glm_run / "export")
 
 
 def test_glm_servers_get_the_runs_limits(glm_run):
     size = {"shortest_edge": 2 * 28 * 28, "longest_edge": 2 * 56 * 56}
     stock, vllm = (command(glm_run / "export", server, "serve") for server in ("transformers", "vllm"))
-    assert json.loads(stock[-1]) == {"enable_thinking": False, "processor_kwargs": {"images_kwargs": {"size": size}}}
-    module, template, processor = (json.loads(word) for word in vllm if word.startswith("{"))
-    assert (template, processor) == ({"enable_thinking": False}, {"size": size})
+    assert not any(word.startswith("{") for word in stock)
+    # For an adapter, vLLM reads the base's template and processor.
+    module, processor = (json.loads(word) for word in vllm if word.startswith("{"))
+    assert processor == {"size": size} and "--chat-template" in vllm
+    assert vllm[vllm.index("--mm-encoder-tp-mode") + 1] == "data"
     assert module["is_3d_lora_weight"] and "--enable-mixed-moe-lora-format" in vllm
 
 
@@ -184,6 +179,12 @@ def test_vision_lines(run, picture, tmp_path):
     assert "There are 2: `a`, `b`." in card_of(run / "merged")
 
 
+def test_the_lines_of_a_multi_label_model_use_its_threshold(data, picture, tmp_path):
+    train(PETL, data, tmp_path / "run", "--multi-label", "--threshold", 0.01)
+    PETL("export", "--load", tmp_path / "run", "--merge")
+    assert printed_by(tmp_path / "run/merged", "AutoImageProcessor", picture) == "['a', 'b']"
+
+
 def test_scores_go_only_with_their_weights(run, tmp_path):
     def exported(load, *flags):
         PETL("export", "--load", load, *flags, "--save", tmp_path / "out")
@@ -198,10 +199,10 @@ def test_scores_go_only_with_their_weights(run, tmp_path):
 
 def test_the_settings_are_the_runs_and_a_first_release_run_exports(run):
     def as_released(args):
-        for key in ("files", "loaded", "changes", "eval_sets", "adapted_fingerprint"):
+        for key in ("files", "loaded", "changes", "eval_sets", "adapted_fingerprint", "recipe", "file_names"):
             args.pop(key, None)
         for key in ("more_data_paths", "more_eval_data_paths", "white_level"):
-            del args["settings"][key]
+            args["settings"].pop(key, None)
         args["settings"]["data_path"] = "s3://user:secret@bucket/private/rows.jsonl?token=secret"
 
     for folder in (run, run / "export"):
@@ -213,12 +214,14 @@ def test_the_settings_are_the_runs_and_a_first_release_run_exports(run):
 
     PETL("export", "--load", run, "--merge", "--seed", 7)
     text = card_of(run / "merged")
-    assert "seed: 42" in text and "| Score | Value |\n" in text
+    assert "seed: 42" in text and NO_SCORES in text
     assert "`rows.jsonl`" in text and "secret" not in text and "private" not in text
 
+    PETL("export", "--load", run, "--save", run.parent / "again")
+    assert "| Score | Value |\n" in card_of(run.parent / "again")
     (run / "metrics.jsonl").write_text('{"step": 1, "eval/top1": 50}\n')  # so eval.json is left from step 1
-    PETL("export", "--load", run, "--merge")
-    assert NO_SCORES in card_of(run / "merged")
+    PETL("export", "--load", run, "--save", run.parent / "again")
+    assert NO_SCORES in card_of(run.parent / "again")
 
 
 @pytest.mark.parametrize("form", ["edited", "link", "folder", "not text"])

@@ -42,7 +42,9 @@ def test_a_verb_shows_only_its_own_flags(verb, shown, hidden):
 def test_every_setting_is_explained_under_some_verb(recipe):
     main = importlib.import_module(f"tunebook.recipes.{recipe}.__main__")
     shown = {flag.partition(".")[0] for verb in main.VERBS for flag in flags_in(help_of(recipe, verb))}
-    settings = {"--" + name.replace("_", "-") for name in vars(main.Config()) if not name.startswith("more_")}
+    settings = {
+        "--" + name.replace("_", "-") for name in vars(main.Config()) if not name.startswith(("more_", "undecided"))
+    }
     assert settings - shown == ({"--data-dir"} if recipe == "luke_squad" else set())
 
 

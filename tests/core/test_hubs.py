@@ -53,7 +53,7 @@ def test_a_cache_without_the_weights_does_not_stand_in(hub, tmp_path):
     hub.models["a/b"] = {"main": FILES}
     find_source("a/b", weights=False)
     hub.is_down = True
-    with pytest.raises(InputError, match=r"did not serve it.*HF_ENDPOINT"):
+    with pytest.raises(InputError, match=r"did not finish.*lacks model.safetensors.*HF_ENDPOINT"):
         find_source("a/b")
 
 

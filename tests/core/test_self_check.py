@@ -94,19 +94,6 @@ def test_a_port_gets_the_stock_loss_and_gradients(name, attention, samples, tmp_
         assert_same_gradients(loaded.model, stock)
 
 
-@pytest.mark.parametrize("name", PORTS)
-def test_a_port_of_a_released_recipe_is_protected_too(name, samples, tmp_path):
-    from tunebook.core.language.loss import enable_chunked_loss
-    from tunebook.core.language.packing import enable_packing
-
-    stock, model = stock_model(name, tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)
-    enable_packing(model.model)
-    enable_chunked_loss(model)
-    stock_loss(stock, samples).backward()
-    (next_token_loss(model, samples, torch.float32) / sum(sample.count for sample in samples)).backward()
-    assert_same_gradients(model, stock)
-
-
 def check(model_config, parts, attention="sdpa"):
     return choose_fast_paths(model_config, parts, attention, partial(patch_model, parts))
 

@@ -56,7 +56,7 @@ READER = Reader(parse=parse_row, columns=["text", "image"], shares=lambda record
 
 
 def configure(*flags):
-    return parse(Config, ["train", "check"], ["check", *map(str, flags)], ROOT / "recipes/luke_squad")[1]
+    return parse(Config, ["train", "check"], ["check", *map(str, flags)], ROOT / "recipes/luke_squad").config
 
 
 def texts(records):

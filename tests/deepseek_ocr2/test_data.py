@@ -114,7 +114,7 @@ def test_a_folder_names_its_gaps(ocr, base, tmp_path):
         (folder / name).write_text("text")
     printed = ocr.refuses("check", "--load", base, "--data-path", folder)
     assert "1 bad row(s)" in printed and "b.JPG needs one text file" in printed and "orphan.txt" in printed
-    ocr("predict", "--load", base, "--images", folder, "--max-new-tokens", 2, "--save", tmp_path)
+    ocr.may_cut_off("predict", "--load", base, "--images", folder, "--max-new-tokens", 2, "--save", tmp_path)
     assert [row["id"] for row in read_lines(tmp_path / "predictions.jsonl")] == [
         str(folder / "a.JPG"),
         str(folder / "b.JPG"),

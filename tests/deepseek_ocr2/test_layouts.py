@@ -201,5 +201,5 @@ def test_lines_train_as_their_own_pictures_do(ocr, job, book, tmp_path):
     assert len(steps(tmp_path / "run")) == 3
 
     (book / "1.xml").write_text(alto(block(ONE, content="<SP/>")), encoding="utf-8")
-    ocr("predict", "--load", tmp_path / "run", "--images", book / "1.png", "--save", tmp_path)
+    ocr.may_cut_off("predict", "--load", tmp_path / "run", "--images", book / "1.png", "--save", tmp_path)
     assert [row["id"] for row in read_lines(tmp_path / "predictions.jsonl")] == [f"{book}/1.png#lone"]

@@ -15,7 +15,7 @@ from tunebook.recipes.deepseek_ocr2.scoring import Normalisation, loops
 
 def test_the_models_own_readings_are_rejected_and_dpo_trains_on_them(ocr, job, base, pages, tmp_path):
     flags = ["--load", base, "--data-path", pages, "--max-new-tokens", 5]
-    ocr("predict", flags, "--no-retry-loops", "--save", tmp_path / "read")
+    ocr.may_cut_off("predict", flags, "--no-retry-loops", "--save", tmp_path / "read")
     assert "5 of 5 row(s) gave a pair" in ocr("pairs", flags, "--draws", 0, "--save", tmp_path / "pairs")
     rows = read_lines(tmp_path / "pairs/pairs.jsonl")
     assert [row["rejected"] for row in rows] == predictions(tmp_path / "read")

@@ -18,6 +18,7 @@ from tests.helpers import noise, predictions, read_json, read_lines, steps, writ
 from tunebook.core.training import Journal
 from tunebook.recipes.deepseek_ocr2 import generation
 from tunebook.recipes.deepseek_ocr2.augment import add_scan_faults
+from tunebook.recipes.deepseek_ocr2.markdown_files import CUT_MARK
 from tunebook.recipes.deepseek_ocr2.scoring import Normalisation, compare, summarise
 from tunebook.recipes.deepseek_ocr2.tiny import tiny_processor
 
@@ -63,7 +64,7 @@ def markdown(folder):
 
 
 def test_documents_read_as_their_pages_do_one_by_one(ocr, base, read, inbox, sheets, tmp_path):
-    ocr(read)
+    ocr.may_cut_off(read)
     rows, model = (
         read_lines(tmp_path / "out/predictions.jsonl"),
         tunebook.load(base, max_new_tokens=4, prompt=None, device="cpu"),
@@ -74,39 +75,41 @@ def test_documents_read_as_their_pages_do_one_by_one(ocr, base, read, inbox, she
     assert len({round(each["confidence"], 6) for each in alone}) == 7
     for number in (0, 1, 2, 3, 5, 6):
         assert rows[number]["confidence"] == pytest.approx(alone[number]["confidence"], rel=1e-4)
-    texts = [row["text"].strip() for row in rows]
+    texts = [row["text"].strip() + CUT_MARK * row["reached_cap"] for row in rows]
     assert markdown(tmp_path / "out") == {
         "a.pdf.md": "\n\n".join(texts[:3]) + "\n",
         "a.png.md": texts[3] + "\n",
         "photo.md": texts[4] + "\n",
         "sub/fax.md": "\n\n".join(texts[5:]) + "\n",
     }
-    assert model.predict(str(inbox / "a.pdf"))["prediction"] + "\n" == markdown(tmp_path / "out")["a.pdf.md"]
+    whole = model.predict(str(inbox / "a.pdf"))
+    assert whole["prediction"] + "\n" == markdown(tmp_path / "out")["a.pdf.md"].replace(CUT_MARK, "")
+    assert whole["reached_cap"]
 
 
 def test_it_resumes_and_reads_only_what_is_new(ocr, read, inbox, tmp_path):
     out = tmp_path / "out"
-    ocr(read, "--save", tmp_path / "whole")
+    ocr.may_cut_off(read, "--save", tmp_path / "whole")
     with counting_pages(fail_after=4):
         ocr(read, "--eval-batch-size", 2, status=130)
     assert markdown(out).keys() == {"a.pdf.md", "a.png.md"}
     with (out / ".tunebook-journal").open("a") as journal:
         journal.write('["torn')
     with counting_pages() as seen:
-        assert "4 of 7" in ocr(read)
+        assert "4 of 7" in ocr.may_cut_off(read)
     assert seen == [4, 5, 6] and markdown(out) == markdown(tmp_path / "whole")
 
     (out / "photo.md").write_text("corrected")
     noise(inbox / "a.png", 50, 50)
     shutil.copy(inbox / "a.pdf", inbox / "copy.pdf")
     with counting_pages() as seen:
-        ocr(read)
+        ocr.may_cut_off(read)
     assert seen == [3] and markdown(out)["photo.md"] == "corrected" and len(predictions(out)) == 10
     assert markdown(out)["copy.md"] == markdown(out)["a.pdf.md"]
     assert "photo.md, which tunebook did not write or which has been edited" in ocr.refuses(read, "--dpi", 72)
     (out / "photo.md").unlink()
     with counting_pages() as seen:
-        ocr(read, "--dpi", 72)
+        ocr.may_cut_off(read, "--dpi", 72)
     assert len(seen) == 7
 
 
@@ -119,11 +122,11 @@ def test_what_is_left_out_is_named_and_the_rest_is_written_and_uploaded(ocr, rea
     ending = printed.partition("3 input(s) were left out")[2]
     assert "locked.pdf is encrypted" in ending and "cut.pdf is damaged" in ending and "letter.docx" in ending
     assert len(markdown(tmp_path / "out")) == 4 and markdown(tmp_path / "bucket") == markdown(tmp_path / "out")
-    ocr(read, "--on-bad-row", "skip")
+    ocr.may_cut_off(read, "--on-bad-row", "skip")
 
 
 def test_odd_inboxes(ocr, read, inbox, tmp_path):
-    ocr(read, "--images", inbox / "a.pdf", "--max-samples", 2)
+    ocr.may_cut_off(read, "--images", inbox / "a.pdf", "--max-samples", 2)
     assert not markdown(tmp_path / "out") and len(predictions(tmp_path / "out")) == 2
     (inbox / "gone.pdf").symlink_to("nowhere")
     shutil.copy(inbox / "a.pdf", inbox / os.fsdecode(b"M\xfcller.pdf"))

@@ -78,7 +78,9 @@ def test_load_train_export_reload(ocr, job, published, logits_of, tmp_path, monk
 
     assert "model.layers.1.mlp.experts.3.up_proj.weight" in changed_tensors(folder, run / "merged")
     for file in folder.iterdir():
-        assert file.suffix == ".safetensors" or file.read_bytes() == (run / "merged" / file.name).read_bytes()
+        carries_the_run = file.name.startswith(("tokenizer", "special_tokens", "generation_config"))
+        if file.suffix != ".safetensors":
+            assert file.read_bytes() == (run / "merged" / file.name).read_bytes() or carries_the_run
     if lora:
         assert all("lora_" in name and "vision" not in name and "qwen2" not in name for name in tensors(run / "export"))
         ocr("export", "--load", folder, "--export-format", "transformers", "--save", tmp_path / "base")

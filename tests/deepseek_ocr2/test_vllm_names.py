@@ -57,7 +57,7 @@ def test_only_the_published_layout_is_vllms(ocr, job, published, tmp_path):
     expected = expected_names(read_json(base / "config.json")["language_config"], sam_blocks=2, encoder_layers=2)
     assert renamed(tensors(merged), PREFIXES) == expected
     assert (merged / "config.json").read_bytes() == (base / "config.json").read_bytes()
-    assert not (merged / "chat_template.jinja").exists()  # vLLM brings its own
+    assert "Free OCR." in (merged / "chat_template.jinja").read_text()  # vLLM's own would lack the prompt
     assert_adapter_gives_merged(adapter, base, merged)
     assert {"name": "tuned", "path": ".", "is_3d_lora_weight": True} in vllm_line(adapter)
     assert vllm_line(merged)[0] == "."

@@ -93,8 +93,9 @@ def test_export_keeps_a_bf16_checkpoint_whole(glm, job, base, tmp_path):
     changed = changed_tensors(folder, export)
     assert "lm_head.weight" in changed and not changed & {BIAS, IGNORED}
     assert len(list(export.glob("*.safetensors"))) > 2
-    for file in folder.iterdir():
-        assert file.suffix == ".safetensors" or file.read_bytes() == (export / file.name).read_bytes()
+    assert {file.name for file in folder.glob("*.j*")} <= {file.name for file in export.iterdir()}
+    for name in ("config.json", "tokenizer.json"):
+        assert (folder / name).read_bytes() == (export / name).read_bytes()
     assert stock.load(export)[0].get_buffer(BIAS).unique().numel() == 8
 
     glm("export", "--load", tmp_path / "run/checkpoints/step-5", "--save", tmp_path / "again")

@@ -141,7 +141,8 @@ def test_what_trains_or_has_trained_stays_whole(glm, job, base, chats, tmp_path)
 
 def test_what_cannot_work_is_refused(glm, job, base, runs, tmp_path, monkeypatch):
     assert "needs --lora-rank" in glm.refuses(job, "--quantize", "nf4", "--save", tmp_path / "full")
-    assert '--quantize was "nf4"' in glm.refuses(job, "--lora-rank", 3, "--save", runs / "one")
+    run = shutil.copytree(runs / "one", tmp_path / "one")
+    assert '--quantize stays "nf4"' in glm(job, "--lora-rank", 3, "--save", run)
 
     name, folder = (
         "model.language_model.layers.1.mlp.experts.3.up_proj.weight",

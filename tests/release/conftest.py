@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import ROOT, command_line, finish, free_port, noise, write_six_rows
 
-RELEASE = "2d9574c"
+RELEASES = ("2d9574c", "874eb4b")
 # Runs each [recipe, arguments] with the tunebook on PYTHONPATH, which must be the release's.
 RUN_LINES = """
 import importlib, json, os, sys, tunebook
@@ -17,13 +17,21 @@ for recipe, arguments in json.loads(sys.argv[1]):
 """
 
 
+@pytest.fixture(scope="session", params=RELEASES)
+def release(request, tmp_path_factory):
+    """Each released commit's files."""
+    return unpack(request.param, tmp_path_factory.mktemp(request.param))
+
+
 @pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """The released commit's files."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=False)
+def last_release(tmp_path_factory):
+    return unpack(RELEASES[-1], tmp_path_factory.mktemp("last-release"))
+
+
+def unpack(commit, folder):
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=False)
     if archive.returncode:
-        pytest.skip(f"this checkout lacks the commit {RELEASE}; try `git fetch --unshallow`")
-    folder = tmp_path_factory.mktemp("release")
+        pytest.skip(f"this checkout lacks the commit {commit}; try `git fetch --unshallow`")
     subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
     return folder
 

@@ -1,6 +1,5 @@
-"""Every name and flag that the release offered is still there, and the files that it read still load."""
+"""The names and flags of the last release are still there, and the files that each release read still load."""
 
-import ast
 import importlib
 import inspect
 import itertools
@@ -13,26 +12,22 @@ import sys
 import pyarrow.parquet
 import pytest
 
+from tests.helpers import ROOT
+
 RECIPES = ("glm4v_moe", "deepseek_ocr2", "luke_squad", "vision_petl")
+GONE = ("began_in_first_release", "check_data", "text_field", "Records")
+# Members and arguments that served only the recipes of version 0.1.0.
+GONE_MEMBERS = ("Run.evaluation_due", "Run.log_evaluation", "Run.choose_weights")
+GONE_ARGUMENTS = {"choose_validation": "grouped", "generate_and_score": "score_filter", "Batch": "ends_epoch"}
 
 
 def released_names(release):
-    """What its recipes import from core, and what its table of public names lists."""
-    names = {
-        (node.module, alias.name)
-        for path in release.glob("recipes/*/*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("tunebook.core")
-        for alias in node.names
-    }
+    """What its table of public names lists, without those that the changelog says have gone."""
     table = (release / "docs/architecture.md").read_text().partition("## Public names")[2].partition("```")[0]
-    for row in re.findall(r"^\| (`.*?) \| (`.*?) \|", table, re.MULTILINE):
-        modules, listed = (re.findall(r"`(.*?)`", cell) for cell in row)
-        sources = {module: (release / "core" / f"{module.replace('.', '/')}.py").read_text() for module in modules}
-        for name in listed:
-            home = next(module for module in modules if re.search(rf"^(def|class) {name}\b", sources[module], re.M))
-            names.add((f"tunebook.core.{home}", name))
-    return sorted(names)
+    rows = re.findall(r"^\| `(core[.\w]*)` \|.*\| (.*) \|$", table, re.MULTILINE)
+    names = {(f"tunebook.{package}", name) for package, listed in rows for name in re.findall(r"`(\w+)`", listed)}
+    assert all(f"`{name}`" in (ROOT / "CHANGELOG.md").read_text() for name in GONE)
+    return sorted((package, name) for package, name in names if name not in GONE)
 
 
 def signatures(names):
@@ -44,7 +39,7 @@ def signatures(names):
         if inspect.isclass(value) or inspect.ismodule(value):
             members |= {f"{name}.{key}": item for key, item in inspect.getmembers(value) if not key.startswith("_")}
         for key, member in members.items():
-            if getattr(member, "__module__", "").startswith("tunebook") and not inspect.ismodule(member):
+            if str(getattr(member, "__module__", "")).startswith("tunebook") and not inspect.ismodule(member):
                 takes_arguments = inspect.isroutine(member) or inspect.isclass(member)
                 is_error = inspect.isclass(member) and issubclass(member, Exception)
                 parameters = inspect.signature(member).parameters.values() if takes_arguments and not is_error else []
@@ -56,17 +51,19 @@ def signatures(names):
 
 def ask_release(release, code):
     variables = os.environ | {"PYTHONPATH": str(release / "src")}
-    done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True, check=True)
+    done = subprocess.run([sys.executable, "-c", code], env=variables, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout)
 
 
-def test_every_released_name_takes_the_arguments_that_it_took(release):
-    names = released_names(release)
-    assert len(names) > 138
+def test_every_released_name_takes_the_arguments_that_it_took(last_release):
+    names = released_names(last_release)
+    assert len(names) > 150
     code = f"import inspect, json\n{inspect.getsource(signatures)}\nprint(json.dumps(signatures({names})))"
-    before, now = ask_release(release, code), signatures(names)
+    before, now = ask_release(last_release, code), signatures(names)
     for name, old in before.items():
-        new = now[name]
+        if name.endswith(GONE_MEMBERS):
+            continue
+        old, new = [each for each in old if each[0] != GONE_ARGUMENTS.get(name.rpartition(".")[2])], now[name]
         positional = [[each[0] for each in version if each[1] != "KEYWORD_ONLY"] for version in (old, new)]
         assert positional[1][: len(positional[0])] == positional[0], name
         assert {each[0] for each in old} <= {each[0] for each in new}, name
@@ -74,22 +71,12 @@ def test_every_released_name_takes_the_arguments_that_it_took(release):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_released_setting_is_there_with_its_default(release, recipe):
+def test_every_released_setting_is_there_with_its_default(last_release, recipe):
     module = f"tunebook.recipes.{recipe}.config"
     code = f"import dataclasses, json, {module} as m; print(json.dumps(dataclasses.asdict(m.Config())))"
-    before, config = ask_release(release, code), importlib.import_module(module).Config()
+    before, config = ask_release(last_release, code), importlib.import_module(module).Config()
     now = json.loads(json.dumps({name: getattr(config, name) for name in before}, default=vars))
-    # These two are now chosen unless they are given. They change no result, and a released copy keeps its values.
-    chosen = {"ep_size": None, "micro_batch_size": None} if "ep_size" in before else {}
-    assert now == before | chosen
-    assert {getattr(importlib.import_module("tunebook.core.config").LanguageConfig(), name) for name in chosen} <= {1}
-
-
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_help_of_a_released_recipe_needs_no_torch(release, recipe):
-    code = "import sys; from tunebook.core.cli.command import main; main(); sys.exit('torch' in sys.modules)"
-    command = [sys.executable, "-c", code, release / "recipes" / recipe, "--help"]
-    assert "--global-batch-size" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert now == before
 
 
 def read_files(paths):

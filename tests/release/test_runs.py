@@ -1,13 +1,12 @@
-"""What the release wrote opens today, and its recipes run unchanged on today's core. The release is the reference."""
+"""What each release wrote opens today. The release is the reference."""
 
 import shutil
-import sys
 
 import pytest
 import torch
 
-from tests.helpers import Recipe, assert_same_training, command_line, predictions, read_json, tensors
-from tunebook.core.cli.command import import_recipe
+import tunebook
+from tests.helpers import Recipe, assert_same_training, edit_json, predictions, read_json, tensors
 
 SHORT_ANSWERS = ["--max-new-tokens", 4]
 JOBS = {
@@ -61,6 +60,8 @@ def test_a_released_run_gets_its_own_scores(written, data, tmp_path, name, part)
     recipe = JOBS[name][0]
     Recipe(recipe)("eval", "--load", written / name / part, "--eval-data-path", data[recipe], "--save", tmp_path)
     scores, expected = read_json(tmp_path / "eval.json"), read_json(written / name / "eval.json")
+    for score, interval in expected.pop("intervals", {}).items():
+        assert scores["intervals"][score] == pytest.approx(interval, abs=1e-5)
     assert {score: scores[score] for score in expected} == pytest.approx(expected, abs=1e-5)
     assert predictions(tmp_path) == predictions(written / name)
 
@@ -72,50 +73,23 @@ def test_a_released_checkpoint_exports_and_merges_as_it_did(written, tmp_path, n
     torch.testing.assert_close(tensors(tmp_path), tensors(written / name / result), atol=0, rtol=0)
 
 
-@pytest.fixture
-def released_recipe(release):
-    """Runs a recipe folder of the release in this process, as a user's copy of it."""
-
-    def run(recipe, *arguments):
-        module = import_recipe(release / "recipes" / recipe)
-        assert module.__file__.startswith(str(release))
-        assert module.main(command_line(arguments)) == 0
-
-    yield run
-    for name in [name for name in sys.modules if name.startswith("tunebook_recipe_copy")]:
-        del sys.modules[name]
+def test_python_finds_the_recipe_of_a_released_run(written, data):
+    model = tunebook.load(written / "petl", device="cpu")
+    assert model.predict(data["vision_petl"].with_name("0.png"))["prediction"] == predictions(written / "petl")[0]
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_a_released_recipe_runs_each_verb_on_todays_core(released_recipe, written, job, data, tmp_path, name):
-    recipe, run = JOBS[name][0], tmp_path / "run"
-    released_recipe(recipe, "check", job(name))
-    released_recipe(recipe, job(name), "--stop-at-step", 1, "--save", run)
-    released_recipe(recipe, job(name), "--save", run)
-    assert_same_result(run, written / name)
-    for verb, option in (("eval", "--eval-data-path"), ("predict", "--data-path")):
-        released_recipe(recipe, verb, "--load", run, option, data[recipe], "--save", tmp_path / verb)
-        assert predictions(tmp_path / verb) == predictions(written / name)
-    if name in MERGEABLE:
-        released_recipe(recipe, "export", "--load", run, "--merge")
-        torch.testing.assert_close(tensors(run / "merged"), tensors(written / name / "merged"), atol=5e-4, rtol=0)
-    if recipe in ("glm4v_moe", "deepseek_ocr2"):
-        released_recipe(recipe, "plan", job(name), "--world-size", 2, "--device-memory-gib", 1, "--save", tmp_path)
-        assert read_json(tmp_path / "plan.json")["trainable"] == read_json(run / "parameters.json")["trainable"]
+def test_a_released_run_keeps_its_settings_whatever_the_defaults_are(written, job, tmp_path):
+    run, flags = shutil.copytree(written / "luke-stopped", tmp_path / "run"), job("luke")
+    if (run / "data-rows.json").exists():
+        edit_json(run / "data-rows.json", lambda memory: memory.update(a_key_that_has_gone=True))
+    assert "--dropout stays 0" in Recipe("luke_squad")(flags[: flags.index("--dropout")], "--save", run)
+    assert_same_result(run, written / "luke")
 
 
-@pytest.mark.scale
-@pytest.mark.parametrize("name", JOBS)
-def test_a_released_recipe_runs_on_two_ranks(release, run_release, job, tmp_path, name):
-    recipe = JOBS[name][0]
-    run_release([(recipe, [job(name), "--save", tmp_path / "then"])], ranks=2)
-    script = release / "recipes" / recipe / "run.sh"
-    Recipe(recipe).shell(job(name), "--save", tmp_path / "now", script=script, NPROC_PER_NODE=2)
-    assert read_json(tmp_path / "now/args.json")["world_size"] == 2
-    assert_same_result(tmp_path / "now", tmp_path / "then")
-
-
-@pytest.mark.scale
-def test_the_released_comparison_runs(released_recipe, written, job, tmp_path):
-    released_recipe("vision_petl", "compare", job("petl"), "--save", tmp_path)
-    assert_same_result(tmp_path / "lora", written / "petl")
+def test_a_released_run_whose_rows_are_read_otherwise_says_how_to_go_on(written, job, tmp_path):
+    run, petl = shutil.copytree(written / "petl-stopped", tmp_path / "run"), Recipe("vision_petl")
+    edit_json(run / "args.json", lambda args: args["identity"].update({"training data": "other rows"}))
+    assert "give it as --load and name a new --save" in petl.refuses(job("petl"), "--save", run)
+    (tmp_path / "bad.jsonl").write_text("{}")
+    assert "give it as --load" in petl.refuses(job("petl"), "--data-path", tmp_path / "bad.jsonl", "--save", run)
+    petl(job("petl"), "--load", run, "--save", tmp_path / "next")

@@ -61,10 +61,10 @@ def test_exporting_again_and_pruning_leave_the_users_files(glm, tmp_path):
 def test_an_export_refuses_a_name_that_the_user_has_taken(glm, tmp_path):
     glm(tmp_path / "run", "--lora-rank", 2, "--train-iters", 1)
     glm.recipe("export", "--load", tmp_path / "run", "--save", tmp_path / "out")
-    plant(tmp_path / "out", "tokenizer_config.json")
+    plant(tmp_path / "out", "config.json")
     before = contents(tmp_path / "out")
     printed = glm.recipe.refuses("export", "--load", tmp_path / "run", "--merge", "--save", tmp_path / "out")
-    assert "tokenizer_config.json" in printed and contents(tmp_path / "out") == before
+    assert "config.json" in printed and contents(tmp_path / "out") == before
 
 
 def test_an_export_that_is_cut_short_does_not_load_and_is_mended_by_repeating(glm, tmp_path):

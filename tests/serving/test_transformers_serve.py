@@ -6,6 +6,7 @@ import importlib.util
 import io
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -69,6 +70,45 @@ def ask_as_the_card_says(folder, client, picture):
     return printed.getvalue().removesuffix("\n"), names["reply"]
 
 
+def ask(client, folder, row, **options):
+    """With only the row's image and its question."""
+    image = base64.b64encode((folder / row["images"][0]).read_bytes()).decode()
+    content = [
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{image}"}},
+        {"type": "text", "text": row["messages"][0]["content"].removeprefix("<image>")},
+    ]
+    [choice] = client.chat.completions.create(
+        model=".", messages=[{"role": "user", "content": content}], **options
+    ).choices
+    return choice
+
+
+def test_a_moved_export_answers_real_questions_as_predict_does(real_data, tmp_path):
+    data, moved = real_data / "chat/vqa_rad", tmp_path / "elsewhere"
+    shaping = ["--system", "You are a radiologist.", "--max-pixels", 112 * 112]
+    flags = [
+        "--config",
+        "lora",
+        "--load",
+        "tiny",
+        "--data-path",
+        data / "train.jsonl",
+        "--lr",
+        3e-3,
+        "--train-iters",
+        60,
+    ]
+    GLM(flags, shaping, "--train-part", "lm_head", "--save", tmp_path / "run")
+    GLM("export", "--load", tmp_path / "run", "--merge")
+    (tmp_path / "run/merged").rename(moved)
+    shutil.rmtree(tmp_path / "run")
+    GLM("predict", "--load", moved, "--data-path", data / "test.jsonl", "--save", tmp_path / "out")
+    with serving(moved, tmp_path / "server.log") as client:
+        choices = [ask(client, data, row) for row in read_lines(data / "test.jsonl")]
+    assert [choice.message.content for choice in choices] == predictions(tmp_path / "out")
+    assert len(choices) == 60 and len({choice.message.content for choice in choices}) > 1
+
+
 def test_the_merged_demo_gives_its_held_out_answers(tmp_path):
     run = tmp_path / "run"
     GLM("--lora-rank", 16, "--train-part", "lm_head", "--no-eval-first", "--save", run)
@@ -77,17 +117,9 @@ def test_the_merged_demo_gives_its_held_out_answers(tmp_path):
     with serving(run / "merged", tmp_path / "server.log") as client:
         start = time.monotonic()
         for row in rows:
-            image = base64.b64encode((run / "demo-data" / row["images"][0]).read_bytes()).decode()
-            content = [
-                {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{image}"}},
-                {"type": "text", "text": row["messages"][0]["content"].removeprefix("<image>")},
-            ]
-            messages = [{"role": "user", "content": content}]
-            [choice] = client.chat.completions.create(
-                model=".", messages=messages, max_tokens=24, temperature=0
-            ).choices
+            choice = ask(client, run / "demo-data", row)
             assert choice.finish_reason == "stop"
-            answers[row["id"]] = choice.message.content.rpartition("</think>")[2].strip()
+            answers[row["id"]] = choice.message.content
         seconds = time.monotonic() - start
 
     assert answers == {row["id"]: row["prediction"] for row in read_lines(run / "predictions.jsonl")}
@@ -111,7 +143,7 @@ def test_the_cards_request_has_the_runs_prompt_and_limits(tmp_path, recipe, shap
     data, picture = write_six_rows(tmp_path)[recipe.name], noise(tmp_path / "large.png", 300, 150)
     short = ["--train-iters", 4, "--global-batch-size", 2, "--lr", 1e-3, "--max-new-tokens", 8]
     recipe("--load", "tiny", "--data-path", data, short, shaping, "--save", tmp_path / "run")
-    recipe("predict", "--load", tmp_path / "run", asking, "--images", picture, "--save", tmp_path / "out")
+    recipe.may_cut_off("predict", "--load", tmp_path / "run", asking, "--images", picture, "--save", tmp_path / "out")
     folder = tmp_path / "run/export"
     with serving(folder, tmp_path / "server.log") as client:
         answer, reply = ask_as_the_card_says(folder, client, picture)

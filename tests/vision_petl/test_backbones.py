@@ -119,7 +119,7 @@ def test_prompts_leave_dinov3s_patches_their_positions(backbones):
 def as_its_card_says(folder, picture, monkeypatch):
     """Runs the card's last block of Python, and returns its logits."""
     code = (folder / "README.md").read_text().split("```python")[-1].partition("```")[0]
-    base = read_json(folder / "args.json")["loaded"]
+    base = next((read_json(path)["base_model_name_or_path"] for path in folder.glob("adapter_config.json")), "")
     names = {}
     with monkeypatch.context() as patch:
         patch.chdir(folder)

@@ -193,7 +193,7 @@ def test_compare_hands_the_data_settings_to_each_run(tmp_path):
     flags = "--data-path a b --eval-data-path c d --data-weights 1 0.5 --columns y=label --ignore-fields x"
     flags += " --encoding gbk --max-samples 9 --white-level 4095 --epochs 0.5 --no-eval-each-epoch --load tiny"
     folder = Path(compare.__file__).parent
-    config = parse(Config, ["train"], flags.split(), folder)[1]
+    config = parse(Config, ["train"], flags.split(), folder).config
     protocol = compare._settle_protocol(config, tmp_path)
-    child = parse(Config, ["train"], ["--config", str(protocol)], folder)[1]
+    child = parse(Config, ["train"], ["--config", str(protocol)], folder).config
     assert vars(child) == vars(config) | {"config": protocol}

@@ -37,6 +37,7 @@ def disk_bytes(
     kept = min(saves, config.keep_checkpoints + 1 if config.keep_checkpoints else math.inf)
     # Without a number of steps, "keep all" has no bound, so that is the size of one.
     count = (1 if kept == math.inf else int(kept)) + bool(config.export_best)
+    count += bool(config.save_interval)  # the one that the clock asked for
     alone = is_adapter and not config.merge
     parts = {
         "checkpoints": count * 3 * FP32_BYTES * weights.trainable,
