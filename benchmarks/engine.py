@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from tunebook.core.sources import find_source
-from tunebook.core.vlm.loading import patch_model
-from tunebook.core.vlm.loss import chunked_cross_entropy, chunked_log_probabilities
-from tunebook.core.vlm.self_check import choose_fast_paths
-from tunebook.recipes.deepseek_ocr2 import model as ocr
-from tunebook.recipes.glm4v_moe import model as glm
+from tunebook.recipes.deepseek_ocr2.model import parts as ocr
+from tunebook.recipes.glm4v_moe.model import parts as glm
+from tunebook.sources import find_source
+from tunebook.vlm.building.self_check import choose_fast_paths
+from tunebook.vlm.loading import patch_model
+from tunebook.vlm.objectives.loss import chunked_cross_entropy, chunked_log_probabilities
 
 ROUNDS, TOKENS = 5, 512
 

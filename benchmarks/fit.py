@@ -22,10 +22,11 @@ import ocr
 from jobs import environment
 from material import inputs_folder, receipt_lines, receipts, write_rows
 from real_size import draw_when_read, write_hollow_model
-from tunebook.core.environment import HUGE_PAGES
-from tunebook.core.hardware.device import peak_memory_gib, resolve_device
-from tunebook.core.training.metrics import read_metrics
-from tunebook.core.training.step import TrainStep
+from tunebook.core.device import resolve_device
+from tunebook.environment import HUGE_PAGES
+from tunebook.hardware.memory import peak_memory_gib
+from tunebook.training.metrics import read_metrics
+from tunebook.training.step import TrainStep
 
 GIB = 2**30
 STEPS = 4
@@ -96,7 +97,7 @@ def train(recipe: str, flags: list[str], case: Case, device: torch.device, resul
     else:
         profile_last_step(figures)
     if case.model != "ocr":
-        mock.patch("tunebook.core.weights.tensor_files.TensorFiles.read_flat", draw_when_read(device)).start()
+        mock.patch("tunebook.core.tensor_files.TensorFiles.read_flat", draw_when_read(device)).start()
     if status := importlib.import_module(f"tunebook.recipes.{recipe}.__main__").main(flags):
         sys.exit(status)
     if device.type == "cuda":

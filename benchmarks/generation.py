@@ -21,7 +21,7 @@ import ocr
 from jobs import environment
 from material import inputs_folder, receipt_lines, write_rows
 from real_size import PRESET, with_adapters
-from tunebook.core import seeded
+from tunebook import seeded
 
 LINES = 8
 ADAPTER_STD = 0.02

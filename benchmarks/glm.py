@@ -13,9 +13,9 @@ from transformers import Glm4vMoeConfig, Glm4vMoeForConditionalGeneration, Glm4v
 from language import stock_parts
 from material import Row, learn_tokenizer, receipts, write_rows
 from real_size import PRESET, attention_flops, decoder_flops, write_random_model
-from tunebook.core.model.tiny import draw_tiny_weights
-from tunebook.recipes.glm4v_moe.chat import CONTROL_TOKENS, USER
-from tunebook.recipes.glm4v_moe.tiny import MARKUP_TOKENS, tiny_config, tiny_processor
+from tunebook.model.tiny import draw_tiny_weights
+from tunebook.recipes.glm4v_moe.inputs.chat import CONTROL_TOKENS, USER
+from tunebook.recipes.glm4v_moe.model.tiny import MARKUP_TOKENS, tiny_config, tiny_processor
 from workload import IN_FP32, Variant, Workload, accumulating, active_weights, workers
 
 RECIPE = "glm4v_moe"
@@ -152,7 +152,6 @@ def texts_of(processor: Any, row: Row) -> tuple[str, str, str]:
     return row["images"][0], prompt, answer + USER
 
 
-LOADING = "tunebook.core.vlm.loading"
 UNPACKED = Variant(flags=("--micro-batch-size", "1"))
 WORKLOADS = {
     "glm-real-width": Workload(
@@ -182,7 +181,7 @@ WORKLOADS = {
         tuned_on_accelerator=Variant(trainer_arguments=workers(4)),
         techniques={
             "packing": UNPACKED,
-            "Conv3d as a product": Variant(disabled=(f"{LOADING}.patch_conv3d",)),
+            "Conv3d as a product": Variant(disabled=("tunebook.vlm.building.meta_model.patch_conv3d",)),
             "loader workers": Variant(flags=("--num-workers", "0")),
         },
     ),

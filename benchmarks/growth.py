@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jobs import Job, run_job
 from material import receipts, write_rows
-from tunebook.recipes.glm4v_moe.tiny import write_tiny
+from tunebook.recipes.glm4v_moe.model.tiny import write_tiny
 
 ROWS = (100_000, 1_000_000)
 FILES = ("data.jsonl", "second.jsonl", "third.jsonl")

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from stopwatch import READY_FILE, RESULT_FILE
-from tunebook.core.environment import HUGE_PAGES
+from tunebook.environment import HUGE_PAGES
 from workload import LEARNING_RATE, Variant
 
 SECONDS_BETWEEN_SAMPLES = 1

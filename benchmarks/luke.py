@@ -10,12 +10,12 @@ from transformers import LukeConfig, LukeForQuestionAnswering, LukeTokenizer
 
 from material import learn_tokenizer, questions, write_rows
 from tunebook.core.files import write_json
-from tunebook.core.sources.models import find_source
 from tunebook.recipes.luke_squad.config import Config
 from tunebook.recipes.luke_squad.data import Window, open_windows
-from tunebook.recipes.luke_squad.entities import new_vocabulary
-from tunebook.recipes.luke_squad.pretrained import DEFAULT_MENTION_LENGTH, ENTITY_FILE, describe_pretrained
-from tunebook.recipes.luke_squad.tiny import SPECIAL_TOKENS
+from tunebook.recipes.luke_squad.inputs.entities import new_vocabulary
+from tunebook.recipes.luke_squad.model.pretrained import DEFAULT_MENTION_LENGTH, ENTITY_FILE, describe_pretrained
+from tunebook.recipes.luke_squad.model.tiny import SPECIAL_TOKENS
+from tunebook.sources.models import find_source
 from workload import TrainerParts, Variant, Workload, accumulating, active_weights
 
 LEARNED_TOKENS = 16_000  # makes a question with its passage about as long as RoBERTa's tokenizer does

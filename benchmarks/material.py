@@ -14,7 +14,7 @@ from typing import Any
 from PIL import Image, ImageDraw
 from tokenizers import Tokenizer, trainers
 
-from tunebook.core.vlm.tokens import byte_tokenizer
+from tunebook.vlm.inputs.tokens import byte_tokenizer
 
 Row = dict[str, Any]
 

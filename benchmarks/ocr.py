@@ -18,9 +18,9 @@ from transformers.modeling_outputs import BaseModelOutput
 from language import stock_parts
 from material import Row, learn_tokenizer, receipt_lines, receipts, write_rows
 from real_size import PRESET, attention_flops, decoder_flops, write_random_model
-from tunebook.recipes.deepseek_ocr2.pages import PROMPTS
-from tunebook.recipes.deepseek_ocr2.published import ENCODER_ROPE_THETA, IMAGE_TOKEN
-from tunebook.recipes.deepseek_ocr2.tiny import NAMED_TOKENS
+from tunebook.recipes.deepseek_ocr2.inputs.pages import PROMPTS
+from tunebook.recipes.deepseek_ocr2.model.published import ENCODER_ROPE_THETA, IMAGE_TOKEN
+from tunebook.recipes.deepseek_ocr2.model.tiny import NAMED_TOKENS
 from workload import IN_FP32, TrainerParts, Variant, Workload, accumulating, active_weights, workers
 
 RECIPE = "deepseek_ocr2"
@@ -167,8 +167,10 @@ WORKLOADS = {
         tuned_on_accelerator=Variant(trainer_arguments=workers(8), lean_batches=True),
         techniques={
             "packing": Variant(flags=("--micro-batch-size", "1")),
-            "views in turns": Variant(disabled=("tunebook.recipes.deepseek_ocr2.tower.take_views_in_turns",)),
-            "folded position bias": Variant(disabled=("tunebook.recipes.deepseek_ocr2.sam.fold_position_bias",)),
+            "views in turns": Variant(
+                disabled=("tunebook.recipes.deepseek_ocr2.model.vision_encoder.take_views_in_turns",)
+            ),
+            "folded position bias": Variant(disabled=("tunebook.recipes.deepseek_ocr2.model.sam.fold_position_bias",)),
         },
         real_size=True,
         accelerator_samples=3 * PAGES,

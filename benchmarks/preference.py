@@ -16,8 +16,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from material import inputs_folder, read_rows, real_data, write_rows
 from port import ROOT, follow_the_guide
-from tunebook.core import format_table
-from tunebook.core.training.metrics import read_metrics
+from tunebook import format_table
+from tunebook.training.metrics import read_metrics
 
 SIDE, CELL = 256, 64  # the tiny OCR model's view, and what one of its patches covers
 

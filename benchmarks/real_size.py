@@ -14,15 +14,9 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
-from tunebook.core import LanguageConfig, digest, seeded, write_json
-from tunebook.core.model.lora import reset_lora
-from tunebook.core.weights.tensor_files import (
-    INDEX_FILE,
-    TensorFiles,
-    TensorInfo,
-    write_model_files,
-    write_tensor_files,
-)
+from tunebook import LanguageConfig, digest, seeded, write_json
+from tunebook.core.tensor_files import INDEX_FILE, TensorFiles, TensorInfo, write_model_files, write_tensor_files
+from tunebook.model.lora import reset_lora
 from workload import active_weights
 
 PRESET = ("--config", "lora")

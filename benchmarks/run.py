@@ -21,8 +21,8 @@ import transformers
 from catalogue import WORKLOADS
 from jobs import Job, Result, run_job, run_jobs
 from material import inputs_folder, real_data
+from tunebook.core.device import resolve_device
 from tunebook.core.files import digest, file_digest
-from tunebook.core.hardware.device import resolve_device
 from tunebook.core.seeds import seeded
 from workload import Variant, Workload
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from tunebook.core import RunConfig
-from tunebook.core.data import Batches, Sample
-from tunebook.core.sources import Source
-from tunebook.core.training import TrainStep, build_optimizer, open_run
+from tunebook import RunConfig
+from tunebook.data import Batches, Sample
+from tunebook.sources import Source
+from tunebook.training import TrainStep, build_optimizer, open_run
 
 WIDTH, LAYERS = 4096, 10  # 12 bytes for each of their weights
 SAVES, STEPS_BETWEEN, ROWS = 5, 6, 512

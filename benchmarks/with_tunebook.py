@@ -9,8 +9,6 @@ from typing import Any
 from unittest import mock
 
 from stopwatch import time_job
-from tunebook.core.training.metrics import read_metrics
-from tunebook.core.training.run import Run
 
 
 def main() -> None:
@@ -19,7 +17,8 @@ def main() -> None:
     for name in job["variant"]["disabled"]:
         mock.patch(name).start()
     recipe = importlib.import_module(f"tunebook.recipes.{job['recipe']}.__main__")
-    importlib.import_module(f"tunebook.recipes.{job['recipe']}.trainer")
+    trainer = importlib.import_module(f"tunebook.recipes.{job['recipe']}.trainer")
+    Run = sys.modules[trainer.open_run.__module__].Run  # The release has it in another place.
     # Like the peers, it stops after the last step without saving.
     saving = "save_then_evaluate" if hasattr(Run, "save_then_evaluate") else "save_if_due"  # in version 0.1.0
     mock.patch.object(Run, saving, lambda _, step, *__: step == job["steps"]).start()
@@ -49,7 +48,7 @@ def main() -> None:
         mock.patch.object(Run, "start", start_and_tell).start()
         if status := recipe.main([*flags, "--no-shuffle", *job["flags"], *job["variant"]["flags"]]):
             sys.exit(status)
-        return read_metrics(output / "run/metrics.jsonl")
+        return [*map(json.loads, (output / "run/metrics.jsonl").read_text().splitlines())]
 
     time_job(train, job["device"], output)
 

@@ -1,8 +1,10 @@
-"""Failures that end a job with a message and no traceback."""
+"""The logger, and the failures that end a job with a message and no traceback."""
 
-import signal
+import logging
 import traceback
-from typing import Any, TypeVar
+from typing import TypeVar
+
+log = logging.getLogger("tunebook")
 
 
 class RunError(Exception):
@@ -41,12 +43,6 @@ def on_every_rank(error: E) -> E:
     return error
 
 
-def stopped_by(number: int) -> Terminated:
-    error = Terminated(f"stopped by {'Ctrl-C' if number == signal.SIGINT else signal.Signals(number).name}")
-    error.status = 128 + number
-    return on_every_rank(error)
-
-
 def as_run_error(error: Exception) -> RunError:
     """In a form that can travel to another process. An unforeseen error keeps its traceback, as text."""
     if isinstance(error, RunError):
@@ -60,13 +56,3 @@ def first_few(names: list[str], limit: int = 5) -> str:
     """The first few names and a count of the rest, for a message."""
     rest = len(names) - limit
     return ", ".join(names[:limit]) + (f" and {rest} more" if rest > 0 else "")
-
-
-def require_private(owner: object, name: str) -> Any:
-    """A library's undocumented attribute. Ask for it before setting it too: setting a renamed one would do nothing."""
-    if not hasattr(owner, name):
-        raise RunError(
-            f"{type(owner).__name__} has no {name}, which tunebook relies on. "
-            "Install the tested versions, which constraints/ lists"
-        )
-    return getattr(owner, name)

@@ -5,23 +5,16 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from tunebook.core.errors import InputError
 
+FORMAT_VERSION = 1
 # Many readers end a line at the first three. Surrogates stand for the bytes of a file name that is not UTF-8.
 ESCAPED = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029, *range(0xD800, 0xE000))}
-
-
-def cache_folder() -> Path:
-    """For downloads and computed features. Anything in it can be made again."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tunebook"
-    return Path(os.environ.get("TUNEBOOK_CACHE") or default)
 
 
 def make_output_folder(folder: Path) -> Path:
@@ -39,6 +32,15 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON ({error})") from None
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: expected a JSON object")
+    if content.get("format_version", FORMAT_VERSION) not in range(FORMAT_VERSION + 1):
+        raise InputError(f"{path} has format version {content['format_version']}; upgrade tunebook to read it")
+    return content
 
 
 @contextmanager
@@ -142,32 +144,6 @@ def new_folder(folder: Path) -> Iterator[Path]:
         commit_folder(partial, folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def write_once(folder: Path, write: Callable[[Path], None]) -> None:
-    """Makes the folder unless it exists. Of the processes that share it, one writes and the others wait."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f".{folder.name}.lock")):
-        if not folder.exists():
-            with new_folder(folder) as partial:
-                write(partial)
-
-
-def cached_folder(kind: str, key: str, write: Callable[[Path], None]) -> Path:
-    """A folder in the cache, which `write` fills unless it is there."""
-    folder = cache_folder() / kind / key
-    write_once(folder, write)
-    return folder
-
-
-def cached_for_file(kind: str, path: Path, write: Callable[[Path], None]) -> Path:
-    """A `cached_folder` for the file as it is now. Those of its earlier states are removed."""
-    state = path.stat()
-    key = digest(state.st_size, state.st_mtime_ns, state.st_ctime_ns)
-    folder = cached_folder(f"{kind}/{digest(path.resolve())}", key, write)
-    for earlier in set(folder.parent.glob("[!.]*")) - {folder}:
-        shutil.rmtree(earlier, ignore_errors=True)
-    return folder
 
 
 def digest(*parts: object) -> str:

@@ -11,7 +11,7 @@ ascend_stamp="$venv/.installed-ascend"
 log="$venv/install.log"
 cpu_builds="${TORCH_CPU_INDEX:-https://download.pytorch.org/whl/cpu}"
 
-source "$root/core/hardware/ascend.sh"
+source "$root/core/ascend.sh"
 
 # TUNEBOOK_CONSTRAINTS names a file of your own, or is `none` for the newest versions. torch-npu keeps its torch.
 case "${TUNEBOOK_CONSTRAINTS:-}" in

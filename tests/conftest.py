@@ -1,5 +1,4 @@
 import contextlib
-import fcntl
 import os
 from pathlib import Path
 
@@ -13,14 +12,12 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated_environment(tmp_path_factory):
-    from tunebook.core.model.bnb import import_bitsandbytes
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNEBOOK_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Each new process would compile tunebook again.
         for name in ("NPROC_PER_NODE", "NPUS_PER_NODE", "NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"):
             patch.delenv(name, raising=False)
-        import_bitsandbytes()  # before a test's own use of peft does, which would ask the hub for a kernel
         yield
 
 
@@ -48,27 +45,15 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def accelerator():
-    from tunebook.core.hardware.device import device_count
+    from tunebook.core.device import device_count
 
     for kind in filter(device_count, ("npu", "cuda")):
         return kind
     pytest.skip("there is no NPU or GPU")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item):
-    """While a `timed` test runs, the other workers wait."""
-    if not hasattr(item.config, "workerinput"):
-        return (yield)
-    shared = Path(item.config.option.basetemp).parent
-    with (shared / "queue.lock").open("w") as queue, (shared / "cores.lock").open("w") as cores:
-        fcntl.flock(queue, fcntl.LOCK_EX)  # so that no test overtakes a timed one that waits
-        fcntl.flock(cores, fcntl.LOCK_EX if item.get_closest_marker("timed") else fcntl.LOCK_SH)
-        fcntl.flock(queue, fcntl.LOCK_UN)
-        try:
-            return (yield)
-        finally:
-            fcntl.flock(cores, fcntl.LOCK_UN)  # A forked child may still have the file open.
+def pytest_collection_finish():
+    import tests.imports  # noqa: F401
 
 
 @pytest.hookimpl(tryfirst=True)

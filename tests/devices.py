@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.helpers import assert_same_training, predictions, steps
+from tunebook.core.device import device_count
 from tunebook.core.errors import RunError
-from tunebook.core.hardware.device import device_count
-from tunebook.core.training.step import TrainStep
+from tunebook.training.step import TrainStep
 
 
 def assert_nothing_is_read_back(recipe, flags, folder):

@@ -1,10 +1,9 @@
 """Ways to run a recipe, and to read what it wrote."""
 
 import contextlib
-import importlib
 import io
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import socket
 import subprocess
@@ -18,7 +17,8 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from tunebook.core.hardware import ranks
+from tunebook.cli.finding import find_recipe, import_recipe
+from tunebook.hardware import ranks
 
 ROOT = Path(__file__).parent.parent
 
@@ -48,13 +48,15 @@ def free_port():
 
 
 class Recipe:
+    """By its name, or by the folder of a copy."""
+
     def __init__(self, name):
         self.name = name
         self.script = ROOT / "recipes" / name / "run.sh"
 
     def __call__(self, *arguments, status=0):
         """Runs in this process and returns what it printed."""
-        main = importlib.import_module(f"tunebook.recipes.{self.name}.__main__").main
+        main = import_recipe(find_recipe(self.name)).main
         printed = io.StringIO()
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             ended = main(command_line(arguments))
@@ -75,8 +77,10 @@ class Recipe:
     def fork(self, target, *arguments):
         """Calls `target` in a new process, from a server that has the imports behind it, which take seconds."""
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([f"tunebook.recipes.{self.name}.trainer", "tunebook.core.cli.entry", "pytest"])
+        context.set_forkserver_preload(["tests.imports", "tests.helpers"])
         process = context.Process(target=target, args=arguments)
+        with contextlib.chdir(ROOT):  # The server finds `tests` only there.
+            multiprocessing.forkserver.ensure_running()
         process.start()
         return process
 
@@ -118,7 +122,7 @@ def run_rank(name, command_lines, variables, log, around):
     ranks.start_process_group(torch.device("cpu"))
     with around():
         for argv in command_lines:
-            if status := importlib.import_module(f"tunebook.recipes.{name}.__main__").main(argv):
+            if status := import_recipe(find_recipe(name)).main(argv):
                 sys.exit(status)
     torch.distributed.destroy_process_group()
 

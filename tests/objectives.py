@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from tests.helpers import steps
-from tunebook.core.training import TrainStep
+from tunebook.training import TrainStep
 
 FIGURES = ("loss", "margin", "ranked_rightly", "chosen_log_probability", "rejected_log_probability")
 

@@ -7,8 +7,8 @@ import torch
 from torch.profiler import profile
 
 from tests.helpers import read_json, steps
-from tunebook.core.hardware import ranks
-from tunebook.core.training.step import TrainStep
+from tunebook.hardware import ranks
+from tunebook.training.step import TrainStep
 
 
 def peak_bytes(work):

@@ -3,7 +3,7 @@
 set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-source core/hardware/ascend.sh
+source core/ascend.sh
 if [[ -z "${PYTHON:-}" ]]; then
     bash scripts/venv.sh dev
     PYTHON="$PWD/.venv/bin/python"

@@ -7,8 +7,8 @@ import fsspec
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import WSGIRequestHandler, make_server
 
-from tunebook.core.sources import remote
-from tunebook.core.training import bucket
+from tunebook.sources import remote
+from tunebook.training.uploads import bucket
 
 
 class QuietHandler(WSGIRequestHandler):

@@ -2,7 +2,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tunebook.core.cli import run_recipe
+from tunebook.cli import run_recipe
 
 from .config import Config
 
@@ -11,7 +11,8 @@ VERBS = ("train", "eval", "predict", "export", "check", "plan", "pairs")
 
 def run(verb: str, config: Config) -> None:
     # Imported here, so that --help does not wait for torch.
-    from . import check, evaluate, export, pairs, plan, predict, trainer
+    from . import evaluate, export, trainer
+    from .verbs import check, pairs, plan, predict
 
     verbs = {
         "train": trainer.train,

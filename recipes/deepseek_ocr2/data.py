@@ -7,15 +7,23 @@ import numpy as np
 import torch
 from PIL import Image
 
-from tunebook.core import BadRow, InputError, digest
-from tunebook.core.data import FeatureCache, Media, Selection, media_digest, open_training, with_training_defaults
-from tunebook.core.vlm import STAND_IN, TextEncoder, TextSample, cached_pictures, join_media, paired
+from tunebook import BadRow, InputError, digest
+from tunebook.data import (
+    FeatureCache,
+    Media,
+    PinnedRows,
+    Selection,
+    media_digest,
+    open_training,
+    with_training_defaults,
+)
+from tunebook.vlm import STAND_IN, TextEncoder, TextSample, cached_pictures, join_media, paired
 
-from .augment import add_scan_faults
 from .config import Config
-from .pages import Page
-from .published import IMAGE_TOKEN
-from .reading import page_reader
+from .inputs.augment import add_scan_faults
+from .inputs.pages import Page
+from .inputs.reader import page_reader
+from .model.published import IMAGE_TOKEN
 
 ROLE_TOKENS = ("<|User|>", "<|Assistant|>", "<｜User｜>", "<｜Assistant｜>")
 PIXELS_PER_PATCH = 64  # SAM's 16, halved twice
@@ -75,9 +83,9 @@ class Pages:
         page = self.records[index]
         sizes = page.sizes(self._config.dpi)
         views = [self._preprocessor.get_number_of_image_patches(height, width) for width, height in sizes]
-        pictures = sum(self._image_tokens(count - 1) for count in views)
+        images = sum(self._image_tokens(count - 1) for count in views)
         texts = [page.text or "", *([page.rejected.text] if page.rejected else [])]
-        return sum(pictures + len(text) // CHARACTERS_PER_TOKEN for text in texts)
+        return sum(images + len(text) // CHARACTERS_PER_TOKEN for text in texts)
 
     def load(self, index: int, epoch: int) -> TextSample:
         with self.records.naming_row(index):
@@ -101,7 +109,7 @@ class Pages:
         return self._views(images)
 
     def pictures(self, index: int) -> list[tuple[str, Media]]:
-        page = self.records[index]  # The kind is part of the cache's key, where the lines of one picture must differ.
+        page = self.records[index]  # The kind is part of the cache's key, where the lines of one image must differ.
         return [(f"image {page.cut}" if page.cut else "image", image) for image in page.images]
 
     def picture_sample(self, index: int, position: int) -> TextSample:
@@ -147,7 +155,7 @@ class Pages:
         )
 
     def stand_in(self, branches: frozenset[str]) -> TextSample:
-        """The tower runs once for global views and once more for tiles."""
+        """The vision encoder runs once for global views and once more for tiles."""
         if not branches:
             return self._sample(STAND_IN, {}, "", None)
         side, tile = self._preprocessor.size["height"], self._preprocessor.tile_size
@@ -171,9 +179,9 @@ class Pages:
         return self.id(index), digest([*map(media_digest, page.images)] or page.prompt, page.cut)
 
 
-def open_splits(config: Config, processor: Any) -> tuple[Pages, Pages | None]:
+def open_splits(config: Config, processor: Any, pinned: PinnedRows | None = None) -> tuple[Pages, Pages | None]:
     """The training data, and the evaluation data if there is any."""
-    records, held_out = open_training(config, page_reader(config, training=True), page_reader(config))
+    records, held_out = open_training(config, page_reader(config, training=True), page_reader(config), pinned=pinned)
     dataset = Pages(records, processor, config, training=True)
     if held_out is None:
         return dataset, None

@@ -6,33 +6,36 @@ from typing import Any
 from PIL import Image
 from rapidfuzz.distance import Levenshtein
 
-from tunebook.core import log
-from tunebook.core.data import open_evaluation
-from tunebook.core.sources import resolve_source
-from tunebook.core.training import Evaluation, Example, Measure, Subject, gather_subjects
-from tunebook.core.vlm import Generated, Loaded, TextSample, generate_and_score
+from tunebook import log
+from tunebook.data import open_evaluation
+from tunebook.documents import Normalisation, compare_page, page_measures, page_scores
+from tunebook.sources import resolve_source
+from tunebook.training import Evaluation, Example, Measure, Subject, gather_subjects
+from tunebook.vlm import Generated, Loaded, TextSample, generate_and_score
 
 from .config import Config
 from .data import Pages
-from .generation import PageReader, warn_of_faults
-from .model import load_model
-from .pages import Page
-from .reading import page_reader
-from .scoring import Normalisation, compare, measures, summarise
-from .source import load_processor
-from .tiny import write_tiny
+from .inputs.pages import Page
+from .inputs.reader import page_reader
+from .model.generation import PageReader, warn_of_faults
+from .model.markup import without_markup
+from .model.parts import load_model
+from .model.source import load_processor
+from .model.tiny import write_tiny
 
 
 def evaluate(
     loaded: Loaded, dataset: Pages, config: Config, *, scored: bool = True, most_generated: int | None = None
 ) -> Evaluation:
     """Every rank must call this."""
-    normalise = Normalisation.from_config(config)
+    normalise = Normalisation(config.unicode_form, config.fold_case, config.fold_whitespace)
     reader = PageReader(dataset.encoder, config, None if scored else config)
 
     def describe(sample: TextSample, output: Generated) -> dict[str, Any]:
         row = {"id": dataset.id(sample.index), **reader.describe(output, dataset.records[sample.index].text)}
-        return row | (compare(row["prediction"], row["reference"] or "", normalise) if scored else {})
+        return row | (
+            compare_page(row["prediction"], row["reference"] or "", normalise, without_markup) if scored else {}
+        )
 
     rows, losses = generate_and_score(
         loaded,
@@ -44,7 +47,7 @@ def evaluate(
         most_generated=most_generated,
         generator=reader,
     )
-    by_source = dataset.sources.scores(rows, summarise if scored else lambda _: {})
+    by_source = dataset.sources.scores(rows, page_scores if scored else lambda _: {})
     indices, predictions = list(rows), list(rows.values())
     retried, capped = ([row["id"] for row in predictions if row[fault]] for fault in ("retried", "reached_cap"))
     warn_of_faults(retried, capped, config)
@@ -58,11 +61,11 @@ def evaluate(
     ]
     loss = Measure([row["loss"] for row in predictions], [row["loss_tokens"] for row in predictions], True)
     return Evaluation(
-        {"loss": losses["loss"]} | summarise(predictions) | losses | by_source,
+        {"loss": losses["loss"]} | page_scores(predictions) | losses | by_source,
         predictions,
         {"normalisation.json": vars(normalise)},
         worst,
-        measures=measures(predictions) | ({"loss": loss} if most_generated is None else {}),
+        measures=page_measures(predictions) | ({"loss": loss} if most_generated is None else {}),
         rules=vars(normalise),
         subjects=gather_subjects(indices, lambda index: _subject(dataset.records[index])),
     )
@@ -80,9 +83,9 @@ def _example(place: int, page: Page, row: dict[str, Any], normalise: Normalisati
     for edit, start, end, own_start, own_end in Levenshtein.opcodes(reference, prediction).as_list():
         missed.append((reference[start:end], "" if edit == "equal" else "right"))
         written.append((prediction[own_start:own_end], "" if edit == "equal" else "wrong"))
-    pictures = [_as_png(*page.load_images(config.dpi))] if page.cut else page.images
+    images = [_as_png(*page.load_images(config.dpi))] if page.cut else page.images
     title = f"CER {row['cer']:.1f}" + ", read again after a loop" * row["retried"]
-    return Example(title, {"reference": missed, "prediction": written}, pictures, place)
+    return Example(title, {"reference": missed, "prediction": written}, images, place)
 
 
 def _as_png(image: Image.Image) -> bytes:

@@ -3,22 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from tunebook.core import InputError, log
-from tunebook.core.sources import Source, exported_config, plan_export
-from tunebook.core.weights import (
-    Tuned,
-    add_run_scores,
-    copy_model_files,
-    export_model,
-    export_tuned_weights,
-    native_layout,
-)
+from tunebook import InputError, log
+from tunebook.sources import Source, exported_config, plan_export
+from tunebook.weights import Tuned, add_run_scores, copy_model_files, export_model, export_tuned_weights, native_layout
 
-from .card import write_card
 from .config import Config
-from .model import build_model
-from .serving import write_run_settings
-from .source import is_published, load_config, load_processor
+from .model.parts import build_model
+from .model.serving import write_run_settings
+from .model.source import is_published, load_config, load_processor
+from .verbs.card import write_card
 
 
 def export(

@@ -5,17 +5,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tunebook.core.data import Rows, find_media, open_inputs, pages_of
-from tunebook.core.sources import resolve_source
+from tunebook.data import Rows, find_media, open_inputs, pages_of
+from tunebook.sources import resolve_source
 
 from .config import Config
 from .data import Pages
 from .evaluate import evaluate
-from .model import load_model
-from .predict import with_layout
-from .reading import page_reader
-from .source import load_processor
-from .tiny import write_tiny
+from .inputs.reader import page_reader
+from .model.parts import load_model
+from .model.source import load_processor
+from .model.tiny import write_tiny
+from .verbs.predict import with_layout
 
 
 class Predictor:
@@ -25,7 +25,7 @@ class Predictor:
         self._loaded = load_model(config, source, self._processor, training=False)
 
     def predict(self, documents: Any, *, prompt: str | None = None, **sampling: Any) -> Any:
-        """Reads a PDF or a picture, given as a path, as bytes or as a PIL image. A list of them gives a list.
+        """Reads a PDF or an image, given as a path, as bytes or as a PIL image. A list of them gives a list.
 
         A result has the document's Markdown as `prediction`, the `confidence` of its least sure page, whether
         any page `reached_cap` and so lacks its end, and its `pages` as in predictions.jsonl. `sampling` takes

@@ -4,34 +4,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
+from tunebook.data import Batches, rows_used
+from tunebook.sources import resolve_source
+from tunebook.training import Evaluation, TrainStep, build_optimizer, open_run
+from tunebook.vlm import Preference, cache_vision
+from tunebook.weights import Tuned, rehearse_export
 
-from tunebook.core.data import Batch, Batches, MicroBatch, rows_used
-from tunebook.core.sources import resolve_source
-from tunebook.core.training import Evaluation, TrainStep, build_optimizer, open_run
-from tunebook.core.vlm import (
-    Preference,
-    Routing,
-    TextSample,
-    both_answers,
-    cache_vision,
-    next_token_loss,
-    token_log_probabilities,
-    with_stand_in,
-)
-from tunebook.core.weights import Tuned, rehearse_export
-
-from . import demo
-from .balance import balancing_penalty, find_routers
-from .card import write_card
 from .config import Config
 from .data import open_splits
 from .evaluate import evaluate
 from .export import export
 from .freeze import GROUPS
-from .model import load_model, units
-from .source import load_processor
-from .tiny import write_tiny
+from .loss import find_routers, loss_sum
+from .model.parts import load_model, units
+from .model.source import load_processor
+from .model.tiny import write_tiny
+from .verbs import demo
+from .verbs.card import write_card
 
 
 def train(config: Config) -> None:
@@ -41,7 +30,7 @@ def train(config: Config) -> None:
             config = run.with_demo_data(demo.write_data, "train.jsonl", "test.jsonl")
         source = resolve_source(config, write_tiny, run.folder)
         processor = load_processor(config, source)
-        dataset, held_out = open_splits(config, processor)
+        dataset, held_out = open_splits(config, processor, run.pinned_rows)
         batches = Batches(dataset, config)
         identity, used = {"--objective": config.objective}, rows_used(dataset.records, config)
         run.describe(config, source, batches, evaluates=held_out is not None, identity=identity, rows_used=used)
@@ -53,19 +42,9 @@ def train(config: Config) -> None:
         step = TrainStep(model, optimizer, config, batches.total_steps, loaded.dtype, blocks=units(model))
         routers = find_routers(model) if config.router_aux_loss else []
         preference = Preference(loaded, run, batches, held_out, config) if config.trains_on_pairs else None
-
-        def loss_sum(batch: Batch[TextSample], micro_batch: MicroBatch[TextSample]) -> torch.Tensor:
-            samples = both_answers(with_stand_in(micro_batch, dataset.stand_in))
-            routing = Routing(model, samples)
-            with routing.recording(routers, with_logits=True):
-                if preference:
-                    loss = preference.loss_sum(micro_batch.samples, token_log_probabilities(loaded, samples))
-                else:
-                    loss = next_token_loss(model, samples, loaded.dtype)
-            if routers and micro_batch.samples:  # The step divides by its count, and this is a mean over its answers.
-                answers = batch.samples * (2 if preference else 1)
-                loss = loss + config.router_aux_loss * batch.count / answers * balancing_penalty(routing)
-            return loss
+        objective = partial(
+            loss_sum, loaded=loaded, dataset=dataset, routers=routers, preference=preference, config=config
+        )
 
         def score(most_generated: int | None = config.eval_generate) -> Evaluation | None:
             evaluation = evaluate(loaded, held_out, config, most_generated=most_generated) if held_out else None
@@ -78,7 +57,7 @@ def train(config: Config) -> None:
         steps_done = run.start(step, GROUPS, loaded.lora, also_keep=loaded.changed)
         run.evaluate_if_due(steps_done, score)
         for batch in batches.after(steps_done, padded=loaded.padded):
-            metrics = step(batch, partial(loss_sum, batch))
+            metrics = step(batch, partial(objective, batch))
             run.log_step(batch, preference.end_step(metrics) if preference else metrics)
             if run.save_then_evaluate(batch.step, score):
                 return

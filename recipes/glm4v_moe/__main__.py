@@ -2,7 +2,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tunebook.core.cli import run_recipe
+from tunebook.cli import run_recipe
 
 from .config import Config
 
@@ -11,7 +11,8 @@ VERBS = ("train", "eval", "predict", "export", "check", "plan", "chat", "pairs")
 
 def run(verb: str, config: Config) -> None:
     # Imported here, so that --help does not wait for torch.
-    from . import check, evaluate, export, pairs, plan, terminal, trainer
+    from . import evaluate, export, predictor, trainer
+    from .verbs import check, pairs, plan
 
     verbs = {
         "train": trainer.train,
@@ -20,7 +21,7 @@ def run(verb: str, config: Config) -> None:
         "export": export.run_export,
         "check": check.run_check,
         "plan": plan.run_plan,
-        "chat": terminal.run_chat,
+        "chat": predictor.run_chat,
         "pairs": pairs.run_pairs,
     }
     verbs[verb](config)

@@ -4,63 +4,58 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
-from tunebook.core import InputError, LanguageConfig, PreferenceSettings, UsedBy
+from tunebook import COMMON, Affects, InputError, PreferenceConfig, UsedBy
 
 FREEZING = UsedBy("train", "plan")
 READING = UsedBy("train", "eval", "predict", "check", "plan")
 
 
 @dataclass(frozen=True)
-class Config(PreferenceSettings, LanguageConfig):
+class Config(PreferenceConfig):
     USUAL_CHECKPOINTS = ("zai-org/GLM-4.5V", "zai-org/GLM-4.6V-Flash")
     MODEL_TYPES = ("glm4v_moe", "glm4v")
-    INHERITED = (
-        *("thinking", "system", "max_new_tokens"),
-        *("min_pixels", "max_pixels", "dpi", "video_fps", "video_max_frames"),
-    )
-    SCORING = (*INHERITED, "eval_generate", "fold_case")
     SCORES: ClassVar = {"loss": "min", "exact_match": "max", "iou": "max"}
     OWN_VERBS: ClassVar = {"chat": "predict", "pairs": "predict"}
 
     tiny_model: Literal["moe", "dense"] = "moe"
     """What `--load tiny` stands for: GLM-4.5V's architecture, or GLM-4.6V-Flash's."""
 
-    freeze_vision_encoder: Annotated[bool, FREEZING] = True
+    freeze_vision_encoder: Annotated[bool, FREEZING, Affects.WEIGHTS] = True
     """Freeze the patch embedding, the position table, the vision blocks and their norms."""
-    freeze_projector: Annotated[bool, FREEZING] = True
+    freeze_projector: Annotated[bool, FREEZING, Affects.WEIGHTS] = True
     """Freeze the downsampling and the merger."""
-    freeze_text_decoder: Annotated[bool, FREEZING] = False
+    freeze_text_decoder: Annotated[bool, FREEZING, Affects.WEIGHTS] = False
     """Freeze the token embedding, the decoder layers and lm_head. LoRA always does."""
 
-    thinking: Annotated[bool, READING] = True
+    thinking: Annotated[bool, READING, Affects.INPUT, COMMON] = True
     """Train and answer in the template's thinking mode. Off, prompts end in /nothink and reasoning is left out."""
-    system: Annotated[str | None, READING] = None
+    system: Annotated[str | None, READING, Affects.INPUT, COMMON] = None
     """The system prompt of every row that has none of its own."""
-    loss_type: Annotated[Literal["token", "sample"], UsedBy("train")] = "token"
+    loss_type: Annotated[Literal["token", "sample"], UsedBy("train"), Affects.WEIGHTS] = "token"
     """Whether every supervised token weighs the same, or every sample. Preference pairs always weigh the same."""
-    router_aux_loss: Annotated[float, UsedBy("train")] = 0.0
+    router_aux_loss: Annotated[float, UsedBy("train"), Affects.WEIGHTS] = 0.0
     """The weight of the routers' load-balancing loss."""
-    router_bias_rate: Annotated[float, UsedBy("train")] = 0.0
+    router_bias_rate: Annotated[float, UsedBy("train"), Affects.WEIGHTS] = 0.0
     """After each step, move each expert's routing bias this far towards an even load. Pretraining used 0.001."""
 
-    min_pixels: Annotated[int | None, READING] = None
+    min_pixels: Annotated[int | None, READING, Affects.INPUT] = None
     """Smaller images and frames are scaled up to this area (default: the processor's limit)."""
-    max_pixels: Annotated[int | None, READING] = None
+    max_pixels: Annotated[int | None, READING, Affects.INPUT, COMMON] = None
     """Larger images and frames are scaled down to this area (default: the processor's limit)."""
-    dpi: Annotated[float, READING] = 144.0
+    dpi: Annotated[float, READING, Affects.INPUT] = 144.0
     """The resolution at which the pages of a PDF are drawn, before those limits."""
-    video_fps: Annotated[float, READING] = 2.0
+    video_fps: Annotated[float, READING, Affects.INPUT] = 2.0
     """Frames taken per second of video."""
-    video_max_frames: Annotated[int, READING] = 64
+    video_max_frames: Annotated[int, READING, Affects.INPUT] = 64
     """The most frames of one video. Longer videos are sampled more thinly, over their whole length."""
 
     max_new_tokens: Annotated[int, READING] = 512
-    fold_case: Annotated[bool, UsedBy("train", "eval", "pairs")] = False
+    fold_case: Annotated[bool, UsedBy("train", "eval", "pairs"), Affects.SCORES] = False
     """Ignore upper and lower case in exact_match."""
 
-    question: Annotated[str | None, UsedBy("predict", "check")] = None
+    question: Annotated[str | None, UsedBy("predict", "check"), COMMON] = None
     """One question, instead of --data-path. In `chat`, the first."""
-    images: Annotated[tuple[Path, ...], UsedBy("predict", "check")] = ()
+    images: Annotated[tuple[Path, ...], UsedBy("predict", "check"), COMMON] = ()
     """The images that --question is about. A PDF stands for all its pages, and a.pdf#page=2 for one."""
 
     def __post_init__(self) -> None:

@@ -7,19 +7,27 @@ from typing import Any
 import torch
 from transformers import AutoProcessor
 
-from tunebook.core import BadRow, InputError, digest
-from tunebook.core.data import FeatureCache, Media, Selection, media_digest, open_training, with_training_defaults
-from tunebook.core.sources import Source
-from tunebook.core.vlm import STAND_IN, Conversation, TextSample, View, cached_pictures, join_media, paired
+from tunebook import BadRow, InputError, digest
+from tunebook.data import (
+    FeatureCache,
+    Media,
+    PinnedRows,
+    Selection,
+    media_digest,
+    open_training,
+    with_training_defaults,
+)
+from tunebook.sources import Source
+from tunebook.vlm import STAND_IN, Conversation, TextSample, View, cached_pictures, join_media, paired
 
-from .boxes import with_boxes_written
-from .chat import Chat
 from .config import Config
-from .media import PLACEHOLDER, Encoded, MediaEncoder
-from .model import load_config
-from .reader import make_reader
-from .serving import without_defaults
-from .turns import Tokens
+from .inputs.boxes import with_boxes_written
+from .inputs.chat import Chat
+from .inputs.media import PLACEHOLDER, Encoded, MediaEncoder
+from .inputs.reader import make_reader
+from .inputs.turns import Tokens
+from .model.parts import load_config
+from .model.serving import without_defaults
 
 CHARACTERS_PER_TOKEN = 4
 
@@ -150,8 +158,8 @@ class Conversations:
     def identify(self, index: int) -> tuple[str, str]:
         conversation = self.records[index]
         asked = [message for message in conversation.messages if message["role"] != "assistant"]
-        pictures = [(kind, media_digest(media)) for kind, media in self.pictures(index)]
-        return self.records.id(index), digest(asked, pictures)
+        images = [(kind, media_digest(media)) for kind, media in self.pictures(index)]
+        return self.records.id(index), digest(asked, images)
 
 
 def _media_of(conversation: Conversation) -> list[tuple[Any, ...]]:
@@ -181,10 +189,12 @@ def _without_stop_token(tokens: Tokens) -> Tokens:
     return replace(tokens, ids=tokens.ids[: last.stop - 1], answers=[*earlier, last[:-1]])
 
 
-def open_splits(config: Config, source: Source) -> tuple[Conversations, Conversations | None]:
+def open_splits(
+    config: Config, source: Source, pinned: PinnedRows | None = None
+) -> tuple[Conversations, Conversations | None]:
     """The training data, and the evaluation data if there is any."""
     processor = load_processor(config, source)
-    records, held_out = open_training(config, make_reader(config, training=True), make_reader(config))
+    records, held_out = open_training(config, make_reader(config, training=True), make_reader(config), pinned=pinned)
     dataset = Conversations(records, processor, config, training=True)
     if held_out is None:
         return dataset, None

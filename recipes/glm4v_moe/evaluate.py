@@ -5,18 +5,18 @@ from typing import Any
 
 from rapidfuzz import fuzz
 
-from tunebook.core.data import Selection, open_evaluation
-from tunebook.core.sources import resolve_source
-from tunebook.core.training import Evaluation, Example, Measure, Subject, gather_subjects
-from tunebook.core.vlm import Conversation, Generated, Loaded, TextSample, generate, generate_and_score
+from tunebook.conversations import last_question, split_reasoning
+from tunebook.data import Selection, open_evaluation
+from tunebook.sources import resolve_source
+from tunebook.training import Evaluation, Example, Measure, Subject, gather_subjects
+from tunebook.vlm import Conversation, Generated, Loaded, TextSample, generate, generate_and_score
 
-from .boxes import answer_iou, without_box_tokens
 from .config import Config
 from .data import Conversations, load_processor
-from .model import load_model
-from .reader import make_reader, open_questions
-from .tiny import tiny_writer
-from .turns import last_answer, split_reasoning
+from .inputs.boxes import answer_iou, without_box_tokens
+from .inputs.reader import make_reader, open_questions
+from .model.parts import load_model
+from .model.tiny import tiny_writer
 
 
 def evaluate(
@@ -87,22 +87,16 @@ def _is_match(row: dict[str, Any], fold_case: bool) -> bool:
     return prediction.casefold() == reference.casefold() if fold_case else prediction == reference
 
 
-def _question(conversation: Conversation) -> str:
-    """The one whose answer was generated."""
-    asked = [each["content"] for each in conversation.messages[: last_answer(conversation)] if each["role"] == "user"]
-    return "".join(part.get("text", f"<{part['type']}>") for parts in asked[-1:] for part in parts)
-
-
 def _subject(conversation: Conversation, row: dict[str, Any]) -> Subject:
     """The system prompt is left out, so that runs with different ones can be compared."""
     turns = [message for message in conversation.messages if message["role"] != "system"]
     return Subject.of(
-        [row["reference"], turns], [file for _, file in conversation.media], question=_question(conversation)
+        [row["reference"], turns], [file for _, file in conversation.media], question=last_question(conversation)
     )
 
 
 def _example(place: int, conversation: Conversation, row: dict[str, Any]) -> Example:
-    lines = {"question": _question(conversation), "reference": row["reference"], "prediction": row["prediction"]}
+    lines = {"question": last_question(conversation), "reference": row["reference"], "prediction": row["prediction"]}
     return Example("", lines, [media for kind, media in conversation.media if kind == "image"], place)
 
 

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from tunebook.core import log
-from tunebook.core.sources import Source, exported_config, plan_export
-from tunebook.core.weights import Tuned, add_run_scores, copy_model_files, export_model, export_tuned_weights
+from tunebook import log
+from tunebook.sources import Source, exported_config, plan_export
+from tunebook.weights import Tuned, add_run_scores, copy_model_files, export_model, export_tuned_weights
 
-from .card import write_card
 from .config import Config
 from .data import load_processor
-from .model import build_model
-from .serving import write_run_settings
+from .model.parts import build_model
+from .model.serving import write_run_settings
+from .verbs.card import write_card
 
 
 def export(

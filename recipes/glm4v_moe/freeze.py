@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from tunebook.core.model import LORA_GROUP, apply_patterns, freeze_groups, group_of
+from tunebook.model import LORA_GROUP, apply_patterns, freeze_groups, group_of
 
 from .config import Config
 

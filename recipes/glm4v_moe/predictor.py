@@ -1,20 +1,22 @@
-"""What `tunebook.load` returns."""
+"""What `tunebook.load` returns, and the `chat` verb."""
 
 from collections.abc import Callable
 from typing import Any
 
-from tunebook.core import InputError
-from tunebook.core.data import Row
-from tunebook.core.sources import resolve_source
-from tunebook.core.training import evaluating
-from tunebook.core.vlm import TextSample, generate
+from tunebook import InputError
+from tunebook.conversations import all_pages, chat_in_terminal, rows_asked
+from tunebook.data import Row
+from tunebook.sources import resolve_source
+from tunebook.training import evaluating
+from tunebook.vlm import TextSample, generate
 
 from .config import Config
 from .data import Conversations, load_processor
 from .evaluate import evaluate
-from .model import load_model
-from .reader import all_pages, open_asked
-from .tiny import tiny_writer
+from .inputs.reader import open_asked
+from .inputs.turns import NO_THINK
+from .model.parts import load_model
+from .model.tiny import tiny_writer
 
 
 class Predictor:
@@ -26,17 +28,10 @@ class Predictor:
     def predict(self, asked: Any, images: Any = None, **sampling: Any) -> Any:
         """Answers a question, a list of messages, or a row as in a data file. A list of those gives a list.
 
-        `images` are one input's pictures or PDFs, as paths, bytes or PIL images. A result has the `prediction`, its
+        `images` are one input's images or PDFs, as paths, bytes or PIL images. A result has the `prediction`, its
         `reasoning`, `confidence` and `reached_cap`. `sampling` takes `temperature`, `top_p` and `seed`.
         """
-        is_one = not isinstance(asked, list | tuple) or _is_conversation(asked)
-        if images is not None and not is_one:
-            raise InputError('`images` go with one input. Give several as rows: {"query": ..., "images": [...]}')
-        rows = [_as_row(each) for each in ([asked] if is_one else asked)]
-        if images is not None:
-            if rows[0].keys() & {"image", "images"}:
-                raise InputError("this row has images of its own, so it takes no `images`")
-            rows[0] = rows[0] | {"images": all_pages(images if isinstance(images, list | tuple) else [images])}
+        rows, is_one = rows_asked(asked, images)
         config = self._config.with_sampling(**sampling)
         answered = evaluate(self._loaded, self._open(rows), config, scored=False).predictions if rows else []
         results = [{name: row[name] for name in row if name not in ("id", "reference")} for row in answered]
@@ -65,15 +60,10 @@ class Predictor:
         return dataset
 
 
-def _is_conversation(values: Any) -> bool:
-    return bool(values) and all(isinstance(value, dict) and value.keys() & {"role", "from"} for value in values)
-
-
-def _as_row(asked: Any) -> Row:
-    if isinstance(asked, dict):
-        return asked
-    if isinstance(asked, list | tuple):
-        return {"messages": [*asked]}
-    if not isinstance(asked, str):
-        raise InputError(f"expected a question or a conversation, not {asked!r:.60}. Images go into `images`")
-    return {"query": asked}
+def run_chat(config: Config) -> None:
+    if config.data_path:
+        raise InputError("chat takes no --data-path; `predict` answers a file")
+    for name, _ in config.undecided:
+        config.default_for_row(name)  # It raises now what it would at each question.
+    images = all_pages(config.images)
+    chat_in_terminal(Predictor(config).stream, config.question, images, switches=[NO_THINK])

@@ -3,32 +3,23 @@
 from pathlib import Path
 from typing import Any
 
-import torch
+from tunebook.data import Batches, rows_used
+from tunebook.sources import resolve_source
+from tunebook.training import Evaluation, TrainStep, build_optimizer, open_run
+from tunebook.vlm import Preference, cache_vision
+from tunebook.weights import Tuned, rehearse_export
 
-from tunebook.core.data import Batches, MicroBatch, rows_used
-from tunebook.core.sources import resolve_source
-from tunebook.core.training import Evaluation, TrainStep, build_optimizer, open_run
-from tunebook.core.vlm import (
-    Preference,
-    TextSample,
-    both_answers,
-    cache_vision,
-    next_token_loss,
-    token_log_probabilities,
-    with_stand_in,
-)
-from tunebook.core.weights import Tuned, rehearse_export
-
-from . import demo
-from .card import write_card
 from .config import Config
 from .data import open_splits
 from .evaluate import evaluate
-from .experts import ExpertLoad
 from .export import export
 from .freeze import GROUPS
-from .model import load_model, units
-from .tiny import tiny_writer
+from .loss import loss_sum
+from .model.experts import ExpertLoad
+from .model.parts import load_model, units
+from .model.tiny import tiny_writer
+from .verbs import demo
+from .verbs.card import write_card
 
 
 def train(config: Config) -> None:
@@ -37,11 +28,10 @@ def train(config: Config) -> None:
         if is_demo:
             config = run.with_demo_data(demo.write_data, "train.jsonl", "test.jsonl")
         source = resolve_source(config, tiny_writer(config), run.folder)
-        dataset, held_out = open_splits(config, source)
+        dataset, held_out = open_splits(config, source, run.pinned_rows)
         batches = Batches(dataset, config)
-        identity = {"--objective": config.objective} | (
-            {"--tiny-model": config.tiny_model} if config.load == "tiny" else {}
-        )
+        identity: dict[str, str] = {"--objective": config.objective}
+        identity |= {"--tiny-model": config.tiny_model} if config.load == "tiny" else {}
         used = rows_used(dataset.records, config)
         run.describe(config, source, batches, evaluates=held_out is not None, identity=identity, rows_used=used)
 
@@ -52,18 +42,6 @@ def train(config: Config) -> None:
         step = TrainStep(model, optimizer, config, batches.total_steps, loaded.dtype, blocks=units(model))
         expert_load = ExpertLoad(model, config)
         preference = Preference(loaded, run, batches, held_out, config) if config.trains_on_pairs else None
-
-        def loss_sum(micro_batch: MicroBatch[TextSample]) -> torch.Tensor:
-            samples = both_answers(with_stand_in(micro_batch, dataset.stand_in))
-            with expert_load.recording(samples) as routing:
-                if preference:
-                    loss = preference.loss_sum(micro_batch.samples, token_log_probabilities(loaded, samples))
-                else:
-                    loss = next_token_loss(model, samples, loaded.dtype)
-            if config.router_aux_loss and micro_batch.samples:
-                count = sum(sample.count for sample in micro_batch.samples)
-                loss = loss + config.router_aux_loss * count * expert_load.penalty(routing)
-            return loss
 
         def score(most_generated: int | None = config.eval_generate) -> Evaluation | None:
             evaluation = evaluate(loaded, held_out, config, most_generated=most_generated) if held_out else None
@@ -77,7 +55,8 @@ def train(config: Config) -> None:
         steps_done = run.start(step, GROUPS, loaded.lora, also_keep=loaded.changed)
         run.evaluate_if_due(steps_done, score)
         for batch in batches.after(steps_done, padded=loaded.padded):
-            metrics = expert_load.end_step(step(batch, loss_sum))
+            metrics = step(batch, lambda part: loss_sum(part, loaded, dataset, expert_load, preference, config))
+            metrics = expert_load.end_step(metrics)
             run.log_step(batch, preference.end_step(metrics) if preference else metrics)
             if run.save_then_evaluate(batch.step, score):
                 return

@@ -2,7 +2,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tunebook.core.cli import run_recipe
+from tunebook.cli import run_recipe
 
 from .config import Config
 
@@ -11,14 +11,15 @@ VERBS = ("train", "eval", "predict", "export", "check")
 
 def run(verb: str, config: Config) -> None:
     # Imported here, so that --help does not wait for torch.
-    from . import data, evaluate, export, trainer
+    from . import evaluate, export, trainer
+    from .verbs import check
 
     verbs = {
         "train": trainer.train,
         "eval": evaluate.run_eval,
         "predict": evaluate.run_predict,
         "export": export.run_export,
-        "check": data.run_check,
+        "check": check.run_check,
     }
     verbs[verb](config)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
-from tunebook.core import InputError, RunConfig, UsedBy
+from tunebook import COMMON, Affects, InputError, RunConfig, UsedBy
 
 SPECIAL_TOKENS = 4  # <s> question </s></s> passage </s>; BERT has one less
 LEAST_PASSAGE_TOKENS = 16
@@ -18,12 +18,6 @@ READING = UsedBy("train", "eval", "predict", "check")
 @dataclass(frozen=True)
 class Config(RunConfig):
     USUAL_CHECKPOINTS = ("studio-ousia/luke-base", "studio-ousia/luke-large", "FacebookAI/roberta-base")
-    SCORING = (
-        *("seq_length", "doc_stride", "max_question_length", "max_answer_length"),
-        *("entities", "max_entities", "squad_version", "no_answer_threshold", "language"),
-    )
-    INHERITED = (*SCORING, "plain")
-    ANSWERING = ("max_answer_length", "squad_version", "no_answer_threshold", "language")
     RESULT_FILES = ("predictions.json", "nbest.json", "null_odds.json")
     SCORES: ClassVar = {"f1": "max", "exact_match": "max"}
     MICRO_BATCH_CAP = 16
@@ -41,55 +35,55 @@ class Config(RunConfig):
     """Processes per rank that prepare samples ahead of the step. Windows are ready before it, so they need none."""
     weight_decay: float = 0.01
     """AdamW's decay. Norms and biases get none."""
-    adam_beta2: Annotated[float, TRAINING] = 0.999
+    adam_beta2: Annotated[float, TRAINING, Affects.WEIGHTS] = 0.999
     """AdamW's second beta."""
-    adam_eps: Annotated[float, TRAINING] = 1e-8
+    adam_eps: Annotated[float, TRAINING, Affects.WEIGHTS] = 1e-8
     """AdamW's epsilon."""
-    bias_correction: Annotated[bool, TRAINING] = True
+    bias_correction: Annotated[bool, TRAINING, Affects.WEIGHTS] = True
     """Correct the bias of AdamW's moments. The published runs did not."""
-    dropout: Annotated[float | None, TRAINING] = None
+    dropout: Annotated[float | None, TRAINING, Affects.WEIGHTS] = None
     """Overrides the model's hidden and attention dropout."""
-    train_questions: Annotated[int | None, UsedBy("train", "check")] = None
+    train_questions: Annotated[int | None, UsedBy("train", "check"), Affects.WEIGHTS] = None
     """Train on this many questions, chosen by the seed, instead of all."""
 
-    seq_length: Annotated[int, READING] = 512
+    seq_length: Annotated[int, READING, Affects.INPUT, COMMON] = 512
     """Tokens in a window: the question and a stretch of the passage."""
-    doc_stride: Annotated[int, READING] = 128
+    doc_stride: Annotated[int, READING, Affects.INPUT] = 128
     """How many tokens a window advances, up to half of what it holds of the passage."""
-    max_question_length: Annotated[int, READING] = 64
+    max_question_length: Annotated[int, READING, Affects.INPUT] = 64
     """Longer questions are cut to this many tokens, and counted in the log."""
-    negative: Annotated[bool, UsedBy("train", "check")] = True
+    negative: Annotated[bool, UsedBy("train", "check"), Affects.WEIGHTS] = True
     """Also train on the windows of an answerable question that do not hold its answer."""
 
-    plain: Annotated[bool, UsedBy(*READING.verbs, "export")] = False
+    plain: Annotated[bool, UsedBy(*READING.verbs, "export"), Affects.INPUT] = False
     """Run RoBERTa in transformers' own question-answering class, as other encoders do, and not as LUKE."""
-    language: Annotated[str | None, READING] = None
+    language: Annotated[str | None, READING, Affects.ANSWERS, COMMON] = None
     """The data's language, such as zh: score as MLQA does, not as SQuAD, and use mLUKE's entity titles in it."""
-    entities: Annotated[bool, READING] = True
+    entities: Annotated[bool, READING, Affects.INPUT, COMMON] = True
     """Give the model the entities that question and passage mention."""
     mention_candidates: Annotated[Path | None, READING] = None
     """A JSON file of {article title: {mention: entity title}} (default: match the vocabulary's own titles)."""
     entity_vocab: Annotated[Path | None, UsedBy(*READING.verbs, "export")] = None
     """For a RoBERTa warm start: the entities of a new table, which trains."""
-    max_entities: Annotated[int, READING] = 128
+    max_entities: Annotated[int, READING, Affects.INPUT] = 128
     """The most entities in a window."""
-    freeze_entity_table: Annotated[bool, TRAINING] = True
+    freeze_entity_table: Annotated[bool, TRAINING, Affects.WEIGHTS] = True
     """Keep a pretrained entity table as it is."""
 
-    max_answer_length: Annotated[int, READING] = 30
+    max_answer_length: Annotated[int, READING, Affects.ANSWERS, COMMON] = 30
     """The most tokens in a predicted answer."""
     n_best: Annotated[int, ANSWERING] = 20
     """How many spans nbest.json lists for a question."""
-    squad_version: Annotated[Literal["auto", "1.1", "2.0"], ANSWERING] = "auto"
+    squad_version: Annotated[Literal["auto", "1.1", "2.0"], ANSWERING, Affects.ANSWERS] = "auto"
     """With 2.0 the model may give no answer (auto: if the data has unanswerable questions)."""
-    no_answer_threshold: Annotated[float, ANSWERING] = 0.0
+    no_answer_threshold: Annotated[float, ANSWERING, Affects.ANSWERS] = 0.0
     """With 2.0, give no answer when that outscores the best span by more than this."""
 
-    predictions: Annotated[Path | None, UsedBy("eval")] = None
+    predictions: Annotated[Path | None, UsedBy("eval"), COMMON] = None
     """Score this file of {question id: answer} instead of a model."""
-    question: Annotated[str | None, UsedBy("predict", "check")] = None
+    question: Annotated[str | None, UsedBy("predict", "check"), COMMON] = None
     """One question about --context, instead of --data-path."""
-    context: Annotated[str | None, UsedBy("predict", "check")] = None
+    context: Annotated[str | None, UsedBy("predict", "check"), COMMON] = None
     """The passage that --question is about, or a text file that holds it."""
 
     def __post_init__(self) -> None:

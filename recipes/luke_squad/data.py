@@ -10,27 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from tunebook.core import InputError, digest, log, seeded
-from tunebook.core.data import (
-    SUPERVISED_MARKS,
-    Sample,
-    Selection,
-    check_records,
-    collecting,
-    open_evaluation,
-    open_training,
-)
-from tunebook.core.hardware import to_device
-from tunebook.core.sources import resolve_source
+from tunebook import InputError, digest, log, seeded
+from tunebook.data import SUPERVISED_MARKS, PinnedRows, Sample, Selection, open_evaluation, open_training
+from tunebook.hardware import to_device
 
 from .config import Config
-from .features import Features, load_features
-from .model import NO_TARGET
-from .packing import pack
-from .plain import pad
-from .pretrained import Pretrained, describe_pretrained
-from .squad import Question, open_unlabelled, question_ids, question_reader
-from .tiny import write_tiny
+from .inputs.features import Features, load_features
+from .inputs.reader import Question, question_ids, question_reader
+from .loss import NO_TARGET
+from .model.packing import pack
+from .model.plain import pad
+from .model.pretrained import Pretrained
 
 WINDOWS_SAMPLED_FOR_LOG = 2000
 USUAL_SHARE_OF_LONG_ANSWERS = 0.02  # English SQuAD stays below this
@@ -186,9 +176,13 @@ class Windows:
         return self.ids[number], digest(self.records[number].text, self.records[number].context)
 
 
-def open_splits(config: Config, pretrained: Pretrained) -> tuple[Windows, Windows | None]:
+def open_splits(
+    config: Config, pretrained: Pretrained, pinned: PinnedRows | None = None
+) -> tuple[Windows, Windows | None]:
     """The training data, and the evaluation data if there is any."""
-    records, held_out = open_training(config, question_reader(config, "offsets"), question_reader(config, "texts"))
+    records, held_out = open_training(
+        config, question_reader(config, "offsets"), question_reader(config, "texts"), pinned=pinned
+    )
     dataset = Windows(records, pretrained, config, training=True)
     return dataset, Windows(held_out, pretrained, config, training=False) if held_out else None
 
@@ -199,16 +193,3 @@ def open_windows(path: Path, pretrained: Pretrained, config: Config, *, training
         return open_splits(replace(config, data_path=path), pretrained)[0]
     records = open_evaluation(replace(config, eval_data_path=path), question_reader(config, "texts"))
     return Windows(records, pretrained, config, training=False)
-
-
-def run_check(config: Config) -> None:
-    config, is_input = collecting(config), config.unlabelled or config.question or config.context
-    if not (is_input or config.data_path or config.eval_data_path):
-        raise InputError("check needs --data-path, --eval-data-path, or --question and --context")
-    pretrained = describe_pretrained(config, resolve_source(config, write_tiny, weights=False))
-    if is_input:
-        check_records([Windows(open_unlabelled(config), pretrained, config, training=False)])
-    if config.data_path and not is_input:
-        check_records([each for each in open_splits(config, pretrained) if each is not None])
-    elif config.eval_data_path:
-        check_records([open_windows(config.eval_data_path, pretrained, config, training=False)])

@@ -9,18 +9,20 @@ from typing import Any
 
 import torch
 
-from tunebook.core import BadRow, InputError, RunError, first_few, log
-from tunebook.core.data import Selection, as_text, evaluation_batches, open_evaluation, read_text
-from tunebook.core.hardware import ranks
-from tunebook.core.sources import Source, resolve_source
-from tunebook.core.training import Evaluation, Example, Measure, Subject, evaluating
+from tunebook import BadRow, InputError, RunError, first_few, log
+from tunebook.data import Selection, as_text, evaluation_batches, open_evaluation, read_text
+from tunebook.hardware import ranks
+from tunebook.sources import Source, resolve_source
+from tunebook.training import Evaluation, Example, Measure, Subject, evaluating
 
 from .config import Config
 from .data import Windows
-from .decode import WindowResult, best_spans, decode_window
-from .model import Loaded, load_model
-from .pretrained import describe_pretrained
-from .scoring import (
+from .inputs.reader import Question, open_unlabelled, question_ids, question_reader
+from .model.loading import Loaded, load_model
+from .model.pretrained import describe_pretrained
+from .model.tiny import write_tiny
+from .scores.decode import WindowResult, best_spans, decode_window
+from .scores.squad import (
     MLQA_ARTICLES,
     SINGLE,
     Gold,
@@ -30,8 +32,6 @@ from .scoring import (
     score_predictions,
     unspaced_language,
 )
-from .squad import Question, open_unlabelled, question_ids, question_reader
-from .tiny import write_tiny
 
 
 def evaluate(loaded: Loaded, dataset: Windows, config: Config, *, scored: bool = True) -> Evaluation:

@@ -4,14 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tunebook.core import log, save_model
-from tunebook.core.sources import plan_export
-from tunebook.core.weights import add_run_scores
+from tunebook import log, save_model
+from tunebook.sources import plan_export
+from tunebook.weights import add_run_scores
 
-from .card import write_card
 from .config import Config
-from .model import Loaded, load_model
-from .pretrained import Pretrained, describe_pretrained
+from .model.loading import Loaded, load_model
+from .model.pretrained import Pretrained, describe_pretrained
+from .verbs.card import write_card
 
 
 def export(loaded: Loaded, pretrained: Pretrained, folder: Path, config: Config, args: dict[str, Any]) -> None:

@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from tunebook.core.model import apply_patterns, freeze_groups
+from tunebook.model import apply_patterns, freeze_groups
 
 from .config import Config
-from .pretrained import Pretrained
+from .model.pretrained import Pretrained
 
 ENTITY_QUERIES = ("w2e_query", "e2w_query", "e2e_query")
 GROUPS = {

@@ -3,19 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-from tunebook.core import InputError
-from tunebook.core.data import Rows, open_inputs
-from tunebook.core.sources import resolve_source
+from tunebook import InputError
+from tunebook.data import Rows, open_inputs
+from tunebook.sources import resolve_source
 
 from .config import Config
 from .data import Windows
-from .entities import Linker, read_candidates
 from .evaluate import evaluate, warn_of_missing_candidates
-from .features import build_features
-from .model import load_model
-from .pretrained import describe_pretrained
-from .squad import FILE_NAME, question_reader, read_passage
-from .tiny import write_tiny
+from .inputs.entities import Linker, read_candidates
+from .inputs.features import build_features
+from .inputs.reader import FILE_NAME, question_reader, read_passage
+from .model.loading import load_model
+from .model.pretrained import describe_pretrained
+from .model.tiny import write_tiny
 
 
 class Predictor:

@@ -7,22 +7,23 @@ from typing import Any
 
 import torch
 
-from tunebook.core.data import Batches, MicroBatch, note_losses
-from tunebook.core.model import replicate
-from tunebook.core.sources import resolve_source
-from tunebook.core.training import Evaluation, TrainStep, build_optimizer, open_run
-from tunebook.core.weights import rehearse_export
+from tunebook.data import Batches, MicroBatch, note_losses
+from tunebook.model import replicate
+from tunebook.sources import resolve_source
+from tunebook.training import Evaluation, TrainStep, build_optimizer, open_run
+from tunebook.weights import rehearse_export
 
-from . import demo
-from .card import write_card
 from .config import Config
 from .data import Window, open_splits
 from .evaluate import evaluate
 from .export import export
 from .freeze import GROUPS, freeze
-from .model import load_model, span_losses
-from .pretrained import describe_pretrained
-from .tiny import write_tiny
+from .loss import span_losses
+from .model.loading import load_model
+from .model.pretrained import describe_pretrained
+from .model.tiny import write_tiny
+from .verbs import demo
+from .verbs.card import write_card
 
 ADAM_BETA1 = 0.9
 
@@ -34,7 +35,7 @@ def train(config: Config) -> None:
             config = run.with_demo_data(demo.write_data, "train.json", "test.json")
         source = resolve_source(config, write_tiny, run.folder)
         pretrained = describe_pretrained(config, source)
-        dataset, held_out = open_splits(config, pretrained)
+        dataset, held_out = open_splits(config, pretrained, run.pinned_rows)
         if config.squad_version == "auto" and dataset.has_unanswerable:
             config = replace(config, squad_version="2.0")
         batches = Batches(dataset, config, padded=True)

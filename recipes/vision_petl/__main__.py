@@ -2,7 +2,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tunebook.core.cli import run_recipe
+from tunebook.cli import run_recipe
 
 from .config import Config
 
@@ -11,7 +11,8 @@ VERBS = ("train", "eval", "predict", "export", "check", "compare")
 
 def run(verb: str, config: Config) -> None:
     # Imported here, so that --help does not wait for torch.
-    from . import check, compare, evaluate, export, trainer
+    from . import evaluate, export, trainer
+    from .verbs import check, compare
 
     verbs = {
         "train": trainer.train,

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from PIL import Image
 
-from tunebook.core.sources import find_source
-from tunebook.core.training import evaluating
+from tunebook.sources import find_source
+from tunebook.training import evaluating
 
 from .config import Config
 from .data import Preprocessor
 from .evaluate import top_classes
-from .model import as_trained, load_model, tuned_setup
+from .model.loading import as_trained, load_model, tuned_setup
 
 
 class Classifier:
@@ -31,9 +31,9 @@ class Classifier:
     def logits(self, images: Sequence[str | Path | Image.Image]) -> torch.Tensor:
         """[images, classes], in one batch. A lone path or image counts as a list of one."""
         images = [images] if isinstance(images, str | Path | Image.Image) else images
-        pictures = [self._preprocess.open(item if isinstance(item, Image.Image) else Path(item)) for item in images]
+        opened = [self._preprocess.open(item if isinstance(item, Image.Image) else Path(item)) for item in images]
         with evaluating(self.model, self._loaded.dtype) as device:
-            return self.model(torch.stack([*map(self._preprocess, pictures)]).to(device)).logits.float().cpu()
+            return self.model(torch.stack([*map(self._preprocess, opened)]).to(device)).logits.float().cpu()
 
     def predict(self, images: Sequence[str | Path | Image.Image], top_k: int = 5) -> list[list[dict[str, Any]]]:
         """For each image its likeliest classes, as `{"class": name, "probability": p}`."""

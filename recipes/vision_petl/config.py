@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from tunebook.core import InputError, RunConfig, UsedBy, log
+from tunebook import COMMON, Affects, InputError, RunConfig, UsedBy, log
 
 DEFAULT_EPOCHS = 10
 TRAINING = UsedBy("train")
@@ -16,7 +16,7 @@ ONE_LABEL_SCORES, MULTI_LABEL_SCORES = ("top1", "top5", "mean_class_top1"), ("ma
 
 
 @dataclass(frozen=True)
-class Parts:
+class Patterns:
     backbone: tuple[str, ...] = ()
     """Parts of parameter names in the backbone and its tuners; the empty string matches all."""
     head: tuple[str, ...] = ()
@@ -25,16 +25,13 @@ class Parts:
 
 @dataclass(frozen=True)
 class FreezeConfig:
-    freeze_part: Parts = field(default_factory=Parts)
-    train_part: Parts = field(default_factory=Parts)
+    freeze_part: Patterns = field(default_factory=Patterns)
+    train_part: Patterns = field(default_factory=Patterns)
 
 
 @dataclass(frozen=True)
 class Config(RunConfig):
     USUAL_CHECKPOINTS = ("facebook/dinov2-small", "google/vit-base-patch16-224-in21k")
-    SCORING = ("white_level", "image_size", "whole_image", "threshold", "validate")
-    INHERITED = ("white_level", "image_size", "whole_image", "threshold", "mirror", "crop_scale", "multi_label")
-    ANSWERING = ("threshold",)
     RESULT_FILES = ("per_class.json", "confusion.json")
     SCORES: ClassVar = {**dict.fromkeys((*ONE_LABEL_SCORES, "macro_f1", *MULTI_LABEL_SCORES), "max"), "loss": "min"}
     OWN_VERBS: ClassVar = {"compare": "train"}
@@ -42,17 +39,17 @@ class Config(RunConfig):
 
     save: Annotated[Path | None, UsedBy("train", "eval", "predict", "export", "check")] = None
     """Where the output goes (default: under runs/). Training again with the same folder resumes."""
-    method: Annotated[tuple[str, ...], TRAINING] = ()
+    method: Annotated[tuple[str, ...], TRAINING, Affects.WEIGHTS, COMMON] = ()
     """linear, full, bitfit, adapter, adaptformer, lora (the default), prefix, prompt, prompt-shallow, ssf, side or
     utuning. Several combine, each with an optional size: `lora:4 adapter:8`. `compare` runs each on its own."""
-    size: Annotated[tuple[int, ...], TRAINING] = ()
+    size: Annotated[tuple[int, ...], TRAINING, Affects.WEIGHTS] = ()
     """The rank, width or length: one for all blocks, or one per block, where 0 leaves that block alone."""
     freeze_cfg: Annotated[FreezeConfig, TRAINING] = field(default_factory=FreezeConfig)
     """Freezing by backbone and head, on top of the method's own choice. Training wins over freezing."""
 
     lr: float | None = None  # type: ignore[assignment]
     """The peak learning rate (default: the method's own; the lowest, if there are several)."""
-    head_lr: Annotated[float | None, TRAINING] = None
+    head_lr: Annotated[float | None, TRAINING, Affects.WEIGHTS] = None
     """The classifier's peak learning rate (default: --lr for `linear`, else 0.001)."""
     epochs: float | None = None
     """Passes over the data, such as 3 or 0.5, when --train-iters is not given (default: 10)."""
@@ -62,9 +59,9 @@ class Config(RunConfig):
     """Samples per rank at a time in evaluation and prediction."""
     weight_decay: float = 1e-4
     """AdamW's decay. Norms and biases get none."""
-    attn_impl: Annotated[Literal["eager", "sdpa"], RUNNING] = "sdpa"
+    attn_impl: Annotated[Literal["eager", "sdpa"], RUNNING, Affects.JOB] = "sdpa"
     """The attention kernel."""
-    augment: Annotated[bool, AUGMENTING] = True
+    augment: Annotated[bool, AUGMENTING, Affects.WEIGHTS] = True
     """Crop and mirror training images at random."""
     eval_each_epoch: Annotated[bool, TRAINING] = True
     """Evaluate after every epoch, not only the last."""
@@ -73,49 +70,49 @@ class Config(RunConfig):
 
     val_ratio: float = 0.2
     """The share of each class to hold out, when the data brings no evaluation split; 0 holds out nothing."""
-    samples_per_class: Annotated[int | None, TRAINING] = None
+    samples_per_class: Annotated[int | None, TRAINING, Affects.WEIGHTS] = None
     """Train on at most this many images of each class, chosen by the seed."""
-    white_level: Annotated[int | None, READING] = None
+    white_level: Annotated[int | None, READING, Affects.INPUT] = None
     """The value of white in grey images of 16 bits, such as 4095 for a camera with 12 (default: 65535)."""
-    cache_gib: Annotated[float, TRAINING] = 20.0
+    cache_gib: Annotated[float, TRAINING, Affects.JOB] = 20.0
     """The size limit for cached features of a frozen backbone; 0 turns the cache off."""
 
-    images: Annotated[tuple[Path, ...], UsedBy("predict", "check")] = ()
+    images: Annotated[tuple[Path, ...], UsedBy("predict", "check"), COMMON] = ()
     """Images or folders of them, instead of --data-path."""
     top_k: Annotated[int, RUNNING] = 5
     """How many classes each prediction lists."""
-    merge: Annotated[bool, UsedBy("export")] = False
+    merge: Annotated[bool, UsedBy("export"), Affects.JOB, COMMON] = False
     """Fold the tuned weights into a plain transformers classifier."""
 
-    export_format: Annotated[Literal["same", "peft", "onnx"], UsedBy("export")] = "same"
+    export_format: Annotated[Literal["same", "peft", "onnx"], UsedBy("export"), COMMON] = "same"
     """peft: a LoRA adapter with the head. onnx: the whole classifier, with any method."""
 
-    image_size: Annotated[int | None, READING] = None
+    image_size: Annotated[int | None, READING, Affects.INPUT, COMMON] = None
     """The side of the square that the model sees, in pixels (default: the backbone's own)."""
-    whole_image: Annotated[bool, READING] = False
+    whole_image: Annotated[bool, READING, Affects.INPUT, COMMON] = False
     """Squeeze the whole image into the square, and crop nothing."""
-    mirror: Annotated[bool, AUGMENTING] = True
+    mirror: Annotated[bool, AUGMENTING, Affects.INPUT, COMMON] = True
     """Mirror half of the training images. Turn it off if left and right matter."""
-    crop_scale: Annotated[tuple[float, ...], AUGMENTING] = ()
+    crop_scale: Annotated[tuple[float, ...], AUGMENTING, Affects.INPUT] = ()
     """The least share of a training image's area that a random crop keeps, and optionally the most. 1 turns the
     crops off (default: 0.5; with --whole-image, 1)."""
 
-    multi_label: Annotated[bool, READING] = False
+    multi_label: Annotated[bool, READING, Affects.INPUT, COMMON] = False
     """An image has any number of classes, and the model says yes or no to each."""
-    threshold: Annotated[float, RUNNING] = 0.5
+    threshold: Annotated[float, RUNNING, Affects.ANSWERS] = 0.5
     """With --multi-label, the least probability at which a class is predicted."""
     thresholds: Annotated[Path | None, UsedBy("eval", "predict")] = None
     """A JSON file with a threshold for each class, such as an evaluation's per_class.json."""
-    class_weights: Annotated[Literal["none", "balanced"], TRAINING] = "none"
+    class_weights: Annotated[Literal["none", "balanced"], TRAINING, Affects.WEIGHTS] = "none"
     """balanced: in the loss, a rare class counts as much as a common one."""
 
-    validate: Annotated[bool, TRAINING] = False
+    validate: Annotated[bool, TRAINING, Affects.SCORES] = False
     """To choose settings: hold out a fifth of the training images, and score on those instead."""
     subset_seed: Annotated[int | None, TRAINING] = None
     """The seed that chooses --samples-per-class (default: --seed)."""
-    lrs: Annotated[tuple[float, ...], COMPARING] = ()
+    lrs: Annotated[tuple[float, ...], COMPARING, COMMON] = ()
     """Learning rates to try with --validate. Each method then trains with its best one."""
-    seeds: Annotated[tuple[int, ...], COMPARING] = ()
+    seeds: Annotated[tuple[int, ...], COMPARING, COMMON] = ()
     """Train each method once with each of these seeds."""
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Pictures as samples: preprocessing and augmentation."""
+"""Images as samples: preprocessing and augmentation."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,25 +9,17 @@ import torch
 from PIL import Image
 from torchvision.transforms import InterpolationMode, v2
 
-from tunebook.core import BadRow, digest, seeded
-from tunebook.core.data import (
-    SUPERVISED_MARKS,
-    FeatureCache,
-    Media,
-    Sample,
-    Selection,
-    load_image,
-    media_digest,
-)
-from tunebook.core.sources import Source
+from tunebook import BadRow, digest, seeded
+from tunebook.data import SUPERVISED_MARKS, FeatureCache, Media, PinnedRows, Sample, Selection, load_image, media_digest
+from tunebook.sources import Source
 
-from .backbone import describe, load_processor
 from .config import Config
-from .labels import normalised
-from .listing import Picture
-from .positions import patch_size, require_whole_patches
-from .splits import Labelled, choose_held_out, choose_pictures
-from .view import is_timm, normalise, process, reframed, require_one_shape
+from .inputs.labels import normalised
+from .inputs.reader import LabelledImage
+from .inputs.splits import Labelled, choose_held_out, choose_images
+from .model.backbone import describe, load_processor
+from .model.positions import patch_size, require_whole_patches
+from .model.view import is_timm, normalise, process, reframed, require_one_shape
 
 NO_LABEL = -100
 NEARLY_BLACK = 24  # of 255
@@ -35,7 +27,7 @@ LONGEST_ASPECT_RATIO = 1000  # scaling the short side up would take gigabytes be
 
 
 @dataclass(kw_only=True)
-class PictureSample(Sample):
+class ImageSample(Sample):
     inputs: torch.Tensor  # pixels [3, H, W], or cached features [F]
     label: int | list[int]  # with --multi-label, a 0 or 1 for each class
 
@@ -74,8 +66,8 @@ class Preprocessor:
 
 
 @dataclass
-class Pictures:
-    records: Selection[Picture]
+class Images:
+    records: Selection[LabelledImage]
     classes: list[str]
     preprocess: Preprocessor
     augment_seed: int | None = None  # None for no augmentation
@@ -93,66 +85,66 @@ class Pictures:
     def cost(self, index: int) -> int:
         return self.preprocess.tokens
 
-    def picture(self, index: int) -> Picture:
+    def record(self, index: int) -> LabelledImage:
         return self.records[index]
 
-    def load(self, index: int, epoch: int) -> PictureSample:
+    def load(self, index: int, epoch: int) -> ImageSample:
         with self.records.naming_row(index), seeded(self.augment_seed, epoch, index):
-            picture, is_dark = self.picture(index), False
-            if entry := self.cache and self.cache.get(media_digest(picture.media)):
+            record, is_dark = self.record(index), False
+            if entry := self.cache and self.cache.get(media_digest(record.media)):
                 inputs = entry["features"]
             else:
-                image = self.preprocess.open(picture.media)
+                image = self.preprocess.open(record.media)
                 is_dark = np.max(image.getextrema()) <= NEARLY_BLACK
                 inputs = self.preprocess(image, augment=self.augment_seed is not None)
         numbers, notes = self.numbers(index), ("is nearly black",) if is_dark else ()
         label = numbers[0] if self.label_sets is None else [int(n in numbers) for n in range(len(self.classes))]
-        return PictureSample(index=index, tokens=self.preprocess.tokens, notes=notes, inputs=inputs, label=label)
+        return ImageSample(index=index, tokens=self.preprocess.tokens, notes=notes, inputs=inputs, label=label)
 
     def numbers(self, index: int) -> list[int]:
         """Of its classes."""
-        names = [self.picture(index).label or ""] if self.label_sets is None else self.label_sets[index]
+        names = [self.record(index).label or ""] if self.label_sets is None else self.label_sets[index]
         return sorted({self._numbers.get(name, self._numbers.get(normalised(name), NO_LABEL)) for name in names})
 
-    def reference(self, sample: PictureSample) -> Any:
+    def reference(self, sample: ImageSample) -> Any:
         """Its class or its list of classes, or what the data has if that is none of the model's."""
         numbers = self.numbers(sample.index)
         if NO_LABEL in numbers:
-            picture = self.picture(sample.index)
-            return picture.label if picture.labels is None else [*picture.labels]
+            image = self.record(sample.index)
+            return image.label if image.labels is None else [*image.labels]
         return self.classes[numbers[0]] if self.label_sets is None else [self.classes[number] for number in numbers]
 
     def id(self, index: int) -> str:
-        return self.records.id(index, self.picture(index).name)
+        return self.records.id(index, self.record(index).name)
 
-    def show(self, sample: PictureSample) -> str:
+    def show(self, sample: ImageSample) -> str:
         return as_line(self.reference(sample)).join(SUPERVISED_MARKS)
 
     def identify(self, index: int) -> tuple[str, str]:
-        return self.id(index), media_digest(self.picture(index).media)
+        return self.id(index), media_digest(self.record(index).media)
 
 
 def as_line(labels: str | list[str] | None) -> str:
     return "; ".join(labels) if isinstance(labels, list) else labels or ""
 
 
-def _pictures(
+def _images(
     labelled: Labelled, classes: list[str], preprocess: Preprocessor, config: Config, augment_seed: int | None = None
-) -> Pictures:
-    return Pictures(
+) -> Images:
+    return Images(
         labelled.records, classes, preprocess, augment_seed, label_sets=labelled.labels if config.multi_label else None
     )
 
 
 def open_splits(
-    config: Config, preprocess: Preprocessor, order: list[str] | None = None
-) -> tuple[Pictures, Pictures | None]:
+    config: Config, preprocess: Preprocessor, order: list[str] | None = None, pinned: PinnedRows | None = None
+) -> tuple[Images, Images | None]:
     """The classes take the `order`, if that has the same ones."""
-    training, held_out, classes = choose_pictures(config)
+    training, held_out, classes = choose_images(config, pinned)
     classes = order if order and sorted(order) == sorted(classes) else classes
-    dataset = _pictures(training, classes, preprocess, config, config.seed if config.augment else None)
-    return dataset, None if held_out is None else _pictures(held_out, classes, preprocess, config)
+    dataset = _images(training, classes, preprocess, config, config.seed if config.augment else None)
+    return dataset, None if held_out is None else _images(held_out, classes, preprocess, config)
 
 
-def open_held_out(config: Config, preprocess: Preprocessor, classes: list[str] | None = None) -> Pictures:
-    return _pictures(*choose_held_out(config, classes), preprocess, config)
+def open_held_out(config: Config, preprocess: Preprocessor, classes: list[str] | None = None) -> Images:
+    return _images(*choose_held_out(config, classes), preprocess, config)

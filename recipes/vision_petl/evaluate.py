@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 
-from tunebook.core.data import evaluation_batches
-from tunebook.core.hardware import ranks
-from tunebook.core.sources import resolve_source
-from tunebook.core.training import Confusion, Evaluation, Example, Measure, Subject, evaluating, gather_subjects
+from tunebook.data import evaluation_batches
+from tunebook.hardware import ranks
+from tunebook.sources import resolve_source
+from tunebook.training import Confusion, Evaluation, Example, Measure, Subject, evaluating, gather_subjects
 
-from . import multi_label
 from .config import Config
-from .data import Pictures, PictureSample, Preprocessor, as_line, open_held_out
-from .listing import Picture
+from .data import Images, ImageSample, Preprocessor, as_line, open_held_out
+from .inputs.reader import LabelledImage
+from .inputs.splits import choose_inputs
 from .loss import losses
-from .model import Loaded, Logits, as_trained, load_model, require_it_runs, tuned_setup
-from .probe import collate
-from .splits import choose_inputs
-from .tiny import write_tiny
+from .model.loading import Loaded, Logits, as_trained, load_model, require_it_runs, tuned_setup
+from .model.probe import collate
+from .model.tiny import write_tiny
+from .scores import multi_label
 
 MOST_CLASSES_IN_MATRIX = 1000
 
@@ -27,7 +27,7 @@ MOST_CLASSES_IN_MATRIX = 1000
 def top_classes(
     logits: torch.Tensor, classes: list[str], count: int, is_multi_label: bool = False
 ) -> list[dict[str, Any]]:
-    """The likeliest classes of one picture. Ties go to the earlier class."""
+    """The likeliest classes of one image. Ties go to the earlier class."""
     probabilities = logits.sigmoid() if is_multi_label else logits.softmax(dim=0)
     order = logits.argsort(descending=True, stable=True)[:count].tolist()
     return [{"class": classes[number], "probability": probabilities[number].item()} for number in order]
@@ -40,14 +40,14 @@ def _rank(logits: torch.Tensor, label: int) -> int:
 
 
 def answer(logits: torch.Tensor, classes: list[str], config: Config, thresholds: list[float]) -> dict[str, Any]:
-    """For one picture."""
+    """For one image."""
     if config.multi_label:
         return multi_label.decide(logits, classes, thresholds)
     top = top_classes(logits, classes, config.top_k)
     return {"prediction": top[0]["class"], "top": top, "confidence": top[0]["probability"]}
 
 
-def _against_label(logits: torch.Tensor, sample: PictureSample) -> dict[str, Any]:
+def _against_label(logits: torch.Tensor, sample: ImageSample) -> dict[str, Any]:
     label = torch.tensor(sample.label)
     loss = losses(logits[None], label[None]).item()
     if isinstance(sample.label, list):
@@ -56,7 +56,7 @@ def _against_label(logits: torch.Tensor, sample: PictureSample) -> dict[str, Any
     return {"reference_rank": _rank(logits, sample.label), "loss": loss, "label_doubt": doubt}
 
 
-def evaluate(loaded: Loaded, dataset: Pictures, config: Config, *, scored: bool = True) -> Evaluation:
+def evaluate(loaded: Loaded, dataset: Images, config: Config, *, scored: bool = True) -> Evaluation:
     """Every rank must call this."""
     rows: dict[int, dict[str, Any]] = {}
     thresholds = multi_label.choose_thresholds(config, loaded.classes)
@@ -73,18 +73,18 @@ def evaluate(loaded: Loaded, dataset: Pictures, config: Config, *, scored: bool 
     indices, predictions = list(rows), list(rows.values())
     wrong = [place for place, row in enumerate(predictions) if row["prediction"] != row["reference"]]
     wrong.sort(key=lambda place: -predictions[place]["loss"])
-    worst = [_example(place, dataset.picture(indices[place]), predictions[place]) for place in wrong[: Example.SHOWN]]
-    subjects = gather_subjects(indices, lambda i: Subject.of(rows[i]["reference"], [dataset.picture(i).media]))
+    worst = [_example(place, dataset.record(indices[place]), predictions[place]) for place in wrong[: Example.SHOWN]]
+    subjects = gather_subjects(indices, lambda i: Subject.of(rows[i]["reference"], [dataset.record(i).media]))
     scorer = _score_multi_label if config.multi_label else score
     by_source = dataset.sources.scores(rows, lambda own: scorer(own, loaded.classes).scores)
     total = scorer(predictions, loaded.classes)
     return replace(total, scores=total.scores | by_source, worst=worst, subjects=subjects)
 
 
-def _example(place: int, picture: Picture, row: dict[str, Any]) -> Example:
+def _example(place: int, image: LabelledImage, row: dict[str, Any]) -> Example:
     said = ", ".join(f"{entry['class']} {entry['probability']:.0%}" for entry in row.get("top", ())[:3])
     lines = {"reference": as_line(row["reference"]), "prediction": said or as_line(row["prediction"])}
-    return Example("", {name: text or "(no class)" for name, text in lines.items()}, [picture.media], place)
+    return Example("", {name: text or "(no class)" for name, text in lines.items()}, [image.media], place)
 
 
 def _score_multi_label(predictions: list[dict[str, Any]], classes: list[str]) -> Evaluation:
@@ -145,7 +145,7 @@ def _classify(config: Config, *, scored: bool) -> None:
     classes, choice = tuned_setup(source)
     config, preprocess = as_trained(config, source), Preprocessor(config, source)
     dataset = (
-        open_held_out(config, preprocess, classes) if scored else Pictures(choose_inputs(config), classes, preprocess)
+        open_held_out(config, preprocess, classes) if scored else Images(choose_inputs(config), classes, preprocess)
     )
     folder = config.output_folder()
     loaded = load_model(config, source, classes, choice)

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from tunebook.core import InputError, log, save_model
-from tunebook.core.sources import Source, plan_export
-from tunebook.core.weights import Tuned, add_run_scores, export_tuned_weights
+from tunebook import InputError, log, save_model
+from tunebook.sources import Source, plan_export
+from tunebook.weights import Tuned, add_run_scores, export_tuned_weights
 
-from .backbone import Backbone
-from .card import write_card
 from .config import Config
 from .data import Preprocessor
-from .formats import export_onnx, export_peft, require_onnx
-from .methods import METHODS, Choice
-from .model import Loaded, as_trained, load_model, tuned_setup
-from .positions import store_interpolated
-from .view import is_timm
+from .model.backbone import Backbone
+from .model.loading import Loaded, as_trained, load_model, tuned_setup
+from .model.methods import METHODS, Choice
+from .model.positions import store_interpolated
+from .model.view import is_timm
+from .verbs.card import write_card
+from .verbs.formats import export_onnx, export_peft, require_onnx
 
 
 def export(loaded: Loaded, preprocess: Preprocessor, folder: Path, args: dict[str, Any]) -> None:
@@ -38,7 +38,7 @@ def require_mergeable(choice: Choice) -> None:
 
 
 def _with_the_runs_view(config: Config, source: Source) -> Config:
-    """An export shows pictures to the model as its training did."""
+    """An export shows images to the model as its training did."""
     return replace(
         config, image_size=source.trained_with("image_size"), whole_image=bool(source.trained_with("whole_image"))
     )

@@ -4,12 +4,12 @@ import re
 
 from transformers import PreTrainedModel
 
-from tunebook.core import InputError, first_few
-from tunebook.core.model import LORA_GROUP, apply_patterns, freeze_groups, group_of, matches
+from tunebook import InputError, first_few
+from tunebook.model import LORA_GROUP, apply_patterns, freeze_groups, group_of, matches
 
-from .backbone import HEAD, Backbone
-from .config import Config, Parts
-from .methods import METHODS, Choice
+from .config import Config, Patterns
+from .model.backbone import HEAD, Backbone
+from .model.methods import METHODS, Choice
 
 GROUPS = {
     **LORA_GROUP,
@@ -32,15 +32,15 @@ def freeze(model: PreTrainedModel, choice: Choice, config: Config) -> None:
             parameter.requires_grad_(True)
 
     # All freezing comes before all training, so that training wins whichever way it was asked for.
-    _apply_parts(model, config.freeze_cfg.freeze_part, "freeze_part", trains=False)
+    _apply_patterns(model, config.freeze_cfg.freeze_part, "freeze_part", trains=False)
     apply_patterns(model, freeze=config.freeze_part)
-    _apply_parts(model, config.freeze_cfg.train_part, "train_part", trains=True)
+    _apply_patterns(model, config.freeze_cfg.train_part, "train_part", trains=True)
     apply_patterns(model, train=config.train_part)
     for module in Backbone(model).unread:
         module.requires_grad_(False)
 
 
-def _apply_parts(model: PreTrainedModel, parts: Parts, key: str, *, trains: bool) -> None:
+def _apply_patterns(model: PreTrainedModel, parts: Patterns, key: str, *, trains: bool) -> None:
     head = Backbone(model).head_prefixes
     for part, patterns in (("backbone", parts.backbone), ("head", parts.head)):
         members = {name: value for name, value in model.named_parameters() if name.startswith(head) == (part == "head")}

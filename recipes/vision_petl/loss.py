@@ -3,26 +3,26 @@
 import torch
 from torch.nn import functional
 
-from tunebook.core.data import MicroBatch, note_losses
+from tunebook.data import MicroBatch, note_losses
 
 from .config import Config
-from .data import NO_LABEL, Pictures, PictureSample
+from .data import NO_LABEL, Images, ImageSample
 
 
 class Loss:
-    def __init__(self, dataset: Pictures, config: Config, device: torch.device) -> None:
+    def __init__(self, dataset: Images, config: Config, device: torch.device) -> None:
         self._weights = None
         if config.class_weights == "balanced":
             numbers = [number for index in range(len(dataset)) for number in dataset.numbers(index)]
             counts = torch.tensor(numbers).bincount(minlength=len(dataset.classes))
-            if config.multi_label:  # Within a class, the pictures that have it weigh as much as all others.
+            if config.multi_label:  # Within a class, the images that have it weigh as much as all others.
                 weights = (len(dataset) - counts).clamp(min=1) / counts.clamp(min=1)
-            else:  # All classes weigh the same, and the mean picture weighs 1, so no batch needs a divisor of its own.
+            else:  # All classes weigh the same, and the mean image weighs 1, so no batch needs a divisor of its own.
                 weights = len(dataset) / (counts.count_nonzero() * counts.clamp(min=1))
             self._weights = weights.to(device)
 
     def __call__(
-        self, micro_batch: MicroBatch[PictureSample], logits: torch.Tensor, labels: torch.Tensor
+        self, micro_batch: MicroBatch[ImageSample], logits: torch.Tensor, labels: torch.Tensor
     ) -> torch.Tensor:
         """The sum over a micro-batch. The search for wrong labels gets the losses without their weights."""
         note_losses(micro_batch.samples, losses(logits.detach(), labels))

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from PIL import Image
 
-from tunebook.core.data import find_media
-from tunebook.core.sources import resolve_source
-from tunebook.core.training import evaluating
+from tunebook.data import find_media
+from tunebook.sources import resolve_source
+from tunebook.training import evaluating
 
 from .config import Config
 from .data import Preprocessor
 from .evaluate import answer
-from .model import Logits, as_trained, load_model, tuned_setup
-from .multi_label import choose_thresholds
-from .tiny import write_tiny
+from .model.loading import Logits, as_trained, load_model, tuned_setup
+from .model.tiny import write_tiny
+from .scores.multi_label import choose_thresholds
 
 
 class Predictor:
@@ -27,7 +27,7 @@ class Predictor:
         self._loaded = load_model(self._config, source, classes, choice)
 
     def predict(self, images: Any) -> Any:
-        """Classifies a picture, given as a path, as bytes or as a PIL image. A list of them gives a list.
+        """Classifies an image, given as a path, as bytes or as a PIL image. A list of them gives a list.
 
         A result has the `prediction`, its `confidence`, and the `top` classes with their probabilities. A
         multi-label model's `prediction` is a list, and it gives the `probabilities` of all classes.

@@ -5,27 +5,27 @@ from typing import Any
 
 import torch
 
-from tunebook.core import InputError
-from tunebook.core.data import Batches, MicroBatch
-from tunebook.core.model import replicate
-from tunebook.core.sources import resolve_source
-from tunebook.core.training import Evaluation, TrainStep, build_optimizer, open_run
-from tunebook.core.weights import rehearse_export
+from tunebook import InputError
+from tunebook.data import Batches, MicroBatch
+from tunebook.model import replicate
+from tunebook.sources import resolve_source
+from tunebook.training import Evaluation, TrainStep, build_optimizer, open_run
+from tunebook.weights import rehearse_export
 
-from . import demo
-from .backbone import Backbone
-from .card import write_card
-from .class_token import skip_unread_tokens
 from .config import Config
-from .data import PictureSample, Preprocessor, open_splits
-from .defaults import settle_defaults, settle_methods
+from .data import ImageSample, Preprocessor, open_splits
 from .evaluate import evaluate
 from .export import export
 from .freeze import freeze, groups_of
 from .loss import Loss
-from .model import Logits, load_model, require_it_runs, start_prompts
-from .probe import cache_features, collate
-from .tiny import write_tiny
+from .model.backbone import Backbone
+from .model.class_token import skip_unread_tokens
+from .model.defaults import settle_defaults, settle_methods
+from .model.loading import Logits, load_model, require_it_runs, start_prompts
+from .model.probe import cache_features, collate
+from .model.tiny import write_tiny
+from .verbs import demo
+from .verbs.card import write_card
 
 # What a resumed run may not change, besides its method.
 FIXED = ("white_level", "image_size", "whole_image", "multi_label")
@@ -41,7 +41,7 @@ def train(config: Config) -> None:
             config = run.with_demo_data(demo.write_data, "train", "test")
         source = resolve_source(config, write_tiny, run.folder)
         preprocess = Preprocessor(config, source)
-        dataset, held_out = open_splits(config, preprocess, (source.tuning or {}).get("classes"))
+        dataset, held_out = open_splits(config, preprocess, (source.tuning or {}).get("classes"), run.pinned_rows)
         choice = settle_methods(config, source, dataset.classes)
         config, head_factor = settle_defaults(config, choice)
         batches = Batches(dataset, config)
@@ -74,7 +74,7 @@ def train(config: Config) -> None:
         cache_features(loaded, source, [dataset, held_out], config)
         loss = Loss(dataset, config, step.device)
 
-        def loss_sum(micro_batch: MicroBatch[PictureSample]) -> torch.Tensor:
+        def loss_sum(micro_batch: MicroBatch[ImageSample]) -> torch.Tensor:
             inputs, labels = collate(loaded, dataset, micro_batch)
             return loss(micro_batch, logits(inputs), labels)
 

@@ -1,16 +1,42 @@
-"""Fine-tuning recipes on a thin shared core. `train` runs one, and `load` gives its model for predictions."""
+"""Fine-tuning recipes on a thin shared core. `train` runs one, and `load` gives its model for predictions.
 
-from typing import TYPE_CHECKING, Any
+The other names are for recipes. Each loads on first use, so that --help does not wait for torch.
+"""
+
+from typing import TYPE_CHECKING
+
+from tunebook.core.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from tunebook.core.cli.api import InputError, RunError, load, train
+    from tunebook.cache import cached_folder
+    from tunebook.cli.api import load, train
+    from tunebook.console import USERS_TEXT, format_table, printable, track, without_controls, without_secrets
+    from tunebook.core.conv3d import patch_conv3d
+    from tunebook.core.device import resolve_device
+    from tunebook.core.dtype import resolve_dtype
+    from tunebook.core.errors import BadRow, Incomplete, InputError, RunError, first_few, log
+    from tunebook.core.files import (
+        digest,
+        new_file,
+        read_json,
+        require_inside,
+        write_json,
+        write_json_lines,
+        write_text,
+    )
+    from tunebook.core.init import initialise_parameters
+    from tunebook.core.seeds import seeded
+    from tunebook.settings.common import RunConfig
+    from tunebook.settings.language import LanguageConfig, PreferenceConfig, PreferenceSettings, SamplingSettings
+    from tunebook.settings.marks import COMMON, Affects, UsedBy
+    from tunebook.signals import handling_stop_signals
+    from tunebook.weights.export import save_model
 
-__all__ = ["InputError", "RunError", "load", "train"]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'tunebook' has no attribute {name!r}")
-    from tunebook.core.cli import api
-
-    return getattr(api, name)
+__all__ = [
+    "train", "load", "format_table", "log", "track", "BadRow", "InputError", "RunError", "first_few", "cached_folder",
+    "digest", "read_json", "write_json", "write_json_lines", "LanguageConfig", "RunConfig", "UsedBy", "resolve_device",
+    "resolve_dtype", "initialise_parameters", "patch_conv3d", "save_model", "seeded", "without_secrets", "Affects",
+    "handling_stop_signals", "SamplingSettings", "printable", "Incomplete", "write_text", "PreferenceSettings",
+    "USERS_TEXT", "without_controls", "new_file", "PreferenceConfig", "COMMON", "require_inside",
+]  # fmt: skip
+__getattr__ = on_first_use(__name__)

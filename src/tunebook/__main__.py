@@ -1,5 +1,5 @@
 import sys
 
-from tunebook.core.cli.command import main
+from tunebook.cli.command import main
 
 sys.exit(main())

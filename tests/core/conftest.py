@@ -1,6 +1,6 @@
 import pytest
 
-from tunebook.core.console import log_to_console
+from tunebook.console import log_to_console
 
 
 @pytest.fixture(autouse=True)

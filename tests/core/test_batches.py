@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunebook.core.data import formats, rows
-from tunebook.core.data.batches import Batches
-from tunebook.core.data.samples import Sample
-from tunebook.core.data.sampling import Limits, pack
 from tunebook.core.errors import BadRow, InputError
-from tunebook.core.language_settings import LanguageConfig
+from tunebook.data import rows
+from tunebook.data.batches import Batches
+from tunebook.data.formats import json_csv as formats
+from tunebook.data.samples import Sample
+from tunebook.data.sampling import Limits, pack
+from tunebook.settings.language import LanguageConfig
 
 
 @given(st.lists(st.integers(1, 150), min_size=1, max_size=40), st.integers(1, 50), st.booleans(), st.booleans())

@@ -12,14 +12,14 @@ from markdown_it import MarkdownIt
 from transformers import AutoProcessor
 
 from tests.helpers import Recipe, edit_json, noise, predictions, read_json, write_six_rows
-from tunebook.core.weights.card import Card, add_scores
 from tunebook.recipes.deepseek_ocr2.config import Config as OcrConfig
 from tunebook.recipes.deepseek_ocr2.data import Pages
-from tunebook.recipes.deepseek_ocr2.reading import open_unlabelled
-from tunebook.recipes.deepseek_ocr2.tiny import tiny_processor
+from tunebook.recipes.deepseek_ocr2.inputs.reader import open_unlabelled
+from tunebook.recipes.deepseek_ocr2.model.tiny import tiny_processor
 from tunebook.recipes.glm4v_moe.config import Config as GlmConfig
 from tunebook.recipes.glm4v_moe.data import Conversations
-from tunebook.recipes.glm4v_moe.reader import open_questions
+from tunebook.recipes.glm4v_moe.inputs.reader import open_questions
+from tunebook.weights.card import Card, add_scores
 
 GLM, OCR, LUKE, PETL = map(Recipe, ("glm4v_moe", "deepseek_ocr2", "luke_squad", "vision_petl"))
 HOSTILE = 'It\'s "odd" {0} $(x) `y` \\ é|\n```\n---\n<!-- end of scores -->\u2028<b>'
@@ -151,14 +151,14 @@ def test_ocr_lines_give_the_answer_of_predict(data, picture, tmp_path, flags):
 
 
 @pytest.mark.scale
-def test_a_4_bit_run_says_so_and_a_whole_one_loads_by_itself(data, picture, tmp_path):
+def test_a_merged_4_bit_run_has_no_scores_and_a_whole_one_loads_by_itself(data, picture, tmp_path):
     flags = ["--tiny-model", "dense", "--min-pixels", 224 * 224, "--max-new-tokens", 8]
     train(GLM, data, tmp_path / "full", flags)
     expected = predicted(GLM, tmp_path / "full", tmp_path / "out", "--question", "What is it?", "--images", picture)
     assert printed_by(tmp_path / "full/export", "AutoProcessor", picture) == expected
 
     train(GLM, data, tmp_path / "small", flags, "--lora-rank", 2, "--quantize", "nf4", "--merge")
-    assert "merged into the base, with the base model in 4 bits" in card_of(tmp_path / "small/export")
+    assert NO_SCORES in card_of(tmp_path / "small/export") and not (tmp_path / "small/eval.json").exists()
 
 
 def test_luke_lines(data, tmp_path):

@@ -9,9 +9,9 @@ from importlib.metadata import version
 import pytest
 
 from tests.helpers import finish, free_port
-from tunebook.core.cli.command import doctor
-from tunebook.core.cli.doctor import trials
-from tunebook.core.training.step import TrainStep
+from tunebook.cli.command import doctor
+from tunebook.cli.doctor import trials
+from tunebook.training.step import TrainStep
 
 DOCTOR = [sys.executable, "-m", "tunebook", "doctor", "--device", "cpu"]
 # Node 0 knows itself by a loopback address, as a host often knows its own name. Node 1 starts late.

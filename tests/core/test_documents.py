@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 from tests.documents import write_encrypted_pdf, write_heic, write_pages, write_plain_pdf
-from tunebook.core import BadRow
-from tunebook.core.data import Fields, find_media, image_size, is_image, load_image, media_digest, pages_of
-from tunebook.core.data.survey import share_key
-from tunebook.core.vlm import read_conversation
+from tunebook import BadRow
+from tunebook.data import Fields, find_media, image_size, is_image, load_image, media_digest, pages_of
+from tunebook.data.survey import share_key
+from tunebook.vlm import read_conversation
 
 COLOURS = [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
 

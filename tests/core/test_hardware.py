@@ -3,10 +3,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tunebook.core.cli.launch import plan_launch
+from tunebook.cli.launch import plan_launch
+from tunebook.core import device, dtype
 from tunebook.core.errors import InputError
-from tunebook.core.hardware import device, dtype
-from tunebook.core.model import attention
+from tunebook.hardware.ranks import process_group_backend
+from tunebook.model import attention
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -17,7 +18,7 @@ def devices(monkeypatch):
 
     def pretend(**counts):
         monkeypatch.setattr(device, "device_count", lambda kind: {"cpu": 1, **counts}.get(kind, 0))
-        monkeypatch.setattr("tunebook.core.cli.launch.device_count", device.device_count)
+        monkeypatch.setattr("tunebook.cli.launch.device_count", device.device_count)
         fake_torch = SimpleNamespace(device=lambda kind, index=None: SimpleNamespace(type=kind, index=index))
         monkeypatch.setattr(device, "torch", fake_torch)
 
@@ -118,4 +119,4 @@ def test_flash_attention_is_taken_where_it_can_run(monkeypatch, installed, capab
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     assert attention.resolve_attention("auto", CUDA, compute) == expected
     assert attention.resolve_attention("auto", CPU, compute) == "sdpa"
-    assert device.process_group_backend(CUDA) == "cpu:gloo,cuda:nccl"
+    assert process_group_backend(CUDA) == "cpu:gloo,cuda:nccl"

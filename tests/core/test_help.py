@@ -7,7 +7,7 @@ from tests.helpers import Recipe, write_lines
 
 
 def help_of(recipe, *verb):
-    return Recipe(recipe)(*verb, "--help")
+    return Recipe(recipe)(*verb, "--help-all")
 
 
 def flags_in(text):
@@ -46,6 +46,13 @@ def test_every_setting_is_explained_under_some_verb(recipe):
         "--" + name.replace("_", "-") for name in vars(main.Config()) if not name.startswith(("more_", "undecided"))
     }
     assert settings - shown == ({"--data-dir"} if recipe == "luke_squad" else set())
+
+
+@pytest.mark.parametrize("recipe", ["glm4v_moe", "deepseek_ocr2", "luke_squad", "vision_petl"])
+def test_plain_help_has_the_flags_that_most_jobs_need(recipe):
+    few, every = flags_in(text := Recipe(recipe)("--help")), flags_in(help_of(recipe))
+    assert {"--load", "--data-path", "--lr", "--save"} < few < every and 15 <= len(few) <= 24
+    assert "--help-all" in text and "--stall-minutes" in every - few
 
 
 def test_a_flag_of_another_verb_parses_with_a_warning(tmp_path):

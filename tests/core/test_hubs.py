@@ -9,9 +9,9 @@ import pytest
 
 from tests.helpers import Recipe, changed_tensors, read_json, tensors, write_lines
 from tunebook.core.errors import InputError
-from tunebook.core.sources import find_source
 from tunebook.recipes.glm4v_moe.config import Config
-from tunebook.recipes.glm4v_moe.tiny import tiny_writer
+from tunebook.recipes.glm4v_moe.model.tiny import tiny_writer
+from tunebook.sources import find_source
 
 GLM = Recipe("glm4v_moe")
 HARDWARE = ["--world-size", 1, "--device-memory-gib", 8]
@@ -78,7 +78,7 @@ def test_one_rank_of_a_node_asks_the_hub(hub, monkeypatch):
     hub.models["a/b"] = {"main": FILES}
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("LOCAL_RANK", "0")
-    command = [sys.executable, "-c", "from tunebook.core.sources import find_source; print(find_source('a/b').folder)"]
+    command = [sys.executable, "-c", "from tunebook.sources import find_source; print(find_source('a/b').folder)"]
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(4)]
     assert len({rank.communicate()[0] for rank in ranks}) == 1 and not any(rank.returncode for rank in ranks)
     assert sorted(hub.downloads) == ["config.json", "model.safetensors"]

@@ -5,9 +5,9 @@ import pytest
 from scipy.stats import binomtest
 from sklearn.metrics import f1_score
 
-from tunebook.core.training.confidence import acceptances, doubtful_places, most_within
-from tunebook.core.training.measures import Measure, difference_interval, score_interval
-from tunebook.core.training.report.chart import HEIGHT, line_chart
+from tunebook.evaluation.confidence import acceptances, doubtful_places, most_within
+from tunebook.evaluation.measures import Measure, difference_interval, score_interval
+from tunebook.evaluation.pages.chart import HEIGHT, line_chart
 
 
 def apart(count):

@@ -11,19 +11,17 @@ from transformers import (
     LlamaForCausalLM,
     LlavaConfig,
     LlavaForConditionalGeneration,
-    PreTrainedConfig,
-    PreTrainedModel,
 )
 
-from tunebook.core.errors import InputError, RunError
-from tunebook.core.hardware import ranks
-from tunebook.core.mesh import Mesh
-from tunebook.core.model.attention import set_attention
-from tunebook.core.model.conv3d import patch_conv3d
-from tunebook.core.model.init import STRATEGIES, initialise_parameters, looks_uninitialised
-from tunebook.core.model.parameters import apply_patterns, count_parameters, set_storage_dtypes, trainable_parameters
-from tunebook.core.model.wrappers import delegate, language_backbone
-from tunebook.core.vlm.sharding import shard
+from tunebook.core.conv3d import patch_conv3d
+from tunebook.core.errors import InputError
+from tunebook.core.init import STRATEGIES, initialise_parameters, looks_uninitialised
+from tunebook.hardware import ranks
+from tunebook.model.attention import set_attention
+from tunebook.model.parameters import apply_patterns, count_parameters, trainable_parameters
+from tunebook.model.wrappers import delegate, language_backbone
+from tunebook.settings.mesh import Mesh
+from tunebook.vlm.parallel.sharding import shard
 
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -140,17 +138,6 @@ def test_the_language_backbone_under_wrappers(group_of_one):
     assert language_backbone(sharded) is sharded.model.language_model and "FSDP" in type(sharded).__name__
 
 
-def test_a_private_name_that_is_gone_is_an_error(monkeypatch):
-    model = llava()
-    del model._keep_in_fp32_modules_strict
-    monkeypatch.delattr(PreTrainedModel, "_keep_in_fp32_modules_strict")
-    with pytest.raises(RunError, match="has no _keep_in_fp32_modules_strict"):
-        set_storage_dtypes(model.requires_grad_(False), torch.bfloat16)
-    monkeypatch.delattr(PreTrainedConfig, "_attn_implementation")
-    with pytest.raises(RunError, match="has no _attn_implementation"):
-        set_attention(model.config, "eager")
-
-
 def test_delegation():
     wrapper = nn.Module()
     wrapper.llm = LlamaForCausalLM(LlamaConfig(**SIZES, vocab_size=9))
@@ -181,5 +168,5 @@ def test_any_rank_can_write_the_tiny_model(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_rank", lambda *_: 1)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_: 2)
-    importlib.import_module(f"tunebook.recipes.{recipe}.tiny").write_tiny(tmp_path)
+    importlib.import_module(f"tunebook.recipes.{recipe}.model.tiny").write_tiny(tmp_path)
     assert (tmp_path / "config.json").is_file() and (tmp_path / "model.safetensors").is_file()

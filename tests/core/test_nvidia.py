@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tests.helpers import ROOT
-from tunebook.core.cli import command
+from tunebook.cli import command
+from tunebook.core import device, nvidia
 from tunebook.core.errors import InputError
-from tunebook.core.hardware import device, nvidia
 
 TOO_OLD = "CUDA initialization: The NVIDIA driver on your system is too old (found version 12040). Please update"
 

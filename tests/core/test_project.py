@@ -1,5 +1,6 @@
 """The rules of the layout, and the first-use install."""
 
+import graphlib
 import os
 import re
 import shutil
@@ -7,12 +8,15 @@ import subprocess
 import sys
 import tomllib
 from itertools import chain
+from pathlib import Path
 
+import grimp
 import pytest
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, Recipe
+from tunebook.cli import private_names
 
 PIP_SAYS = """Collecting six
   Downloading six-1.17.0-py2.py3-none-any.whl (11 kB)
@@ -21,11 +25,54 @@ Installing collected packages: six, torch
 """
 
 
-def test_core_names_no_model_and_recipes_import_no_other_recipe():
-    for path in ROOT.glob("core/**/*.py"):
+def test_shared_code_names_no_model_and_recipes_import_no_other_recipe():
+    shared = [*ROOT.glob("core/*.py"), *ROOT.glob("src/**/*.py")]
+    assert len(shared) > 150
+    for path in shared:
         assert not re.search(r"glm|deepseek|luke|dinov2|\bvit\b", path.read_text(), re.IGNORECASE), path
-    for path in ROOT.glob("recipes/*/*.py"):
-        assert not re.search(r"tunebook\.recipes|from \.\.", path.read_text()), path
+    for path in ROOT.glob("recipes/*/**/*.py"):
+        out_of_the_recipe = "from " + "." * len(path.relative_to(ROOT / "recipes").parts)
+        assert "tunebook.recipes" not in path.read_text() and out_of_the_recipe not in path.read_text(), path
+
+
+def test_the_core_is_flat_and_thin_and_recipes_have_the_same_top_level():
+    assert not [*ROOT.glob("core/*/*.py")]
+    assert sum(path.read_text().count("\n") for path in ROOT.glob("core/*.py")) < 1800
+    usual = {"__init__", "__main__", "config", "trainer", "loss", "freeze", "data", "evaluate", "export", "predictor"}
+    for recipe in ("glm4v_moe", "deepseek_ocr2", "luke_squad", "vision_petl"):
+        assert {path.stem for path in ROOT.glob(f"recipes/{recipe}/*.py")} - {"classifier"} == usual
+
+
+def test_no_modules_import_each_other():
+    graph = grimp.build_graph("tunebook", exclude_type_checking_imports=True, cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len([*graphlib.TopologicalSorter(imports).static_order()]) > 300
+
+
+def test_every_private_name_of_a_library_is_listed():
+    text = "".join(path.read_text() for folder in ("core", "recipes", "src") for path in ROOT.glob(f"{folder}/**/*.py"))
+    ours = re.findall(r"(?:self\.|def )(_\w+)", text)
+    used = set(re.findall(r"(?<!self)\.(_[a-zA-Z]\w*)", text)) - {*ours, "_exit", "_current_frames", "_getframe"}
+    checked = " ".join([*chain(*private_names.IN_FILES.values()), *private_names.IN_FILES, *private_names.OPERATORS])
+    # For torch before 2.14, which can no longer change; a logger's name; an annotation.
+    settled = {
+        "_set_pg_timeout",
+        "_get_fsdp_state",
+        "_fsdp_param_group",
+        "_training_state",
+        "_redistribute",
+        "_Element",
+    }
+    assert {name for name in used - settled if name not in checked} == set()
+
+
+@pytest.mark.parametrize("name", ["_keep_in_fp32_modules_strict", "_attn_implementation", "_experts_implementation"])
+def test_a_private_name_that_is_gone_stops_a_job_at_its_start(monkeypatch, tmp_path, name):
+    read = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path).replace(name.encode(), b"_renamed"))
+    private_names.require_private_names.cache_clear()
+    assert f"lack {name} in transformers/" in Recipe("luke_squad")("--save", tmp_path / "run", status=1)
+    assert not (tmp_path / "run").exists()
 
 
 def test_all_recipes_start_the_same_way():
@@ -36,7 +83,7 @@ def test_all_recipes_start_the_same_way():
 def checkout(tmp_path):
     """The scripts, with a `python3` that makes an empty environment whose pip records its calls."""
     shutil.copytree(ROOT / "constraints", tmp_path / "constraints")
-    scripts = ("scripts/venv.sh", "core/hardware/ascend.sh", "tests/run.sh", "recipes/glm4v_moe/run.sh")
+    scripts = ("scripts/venv.sh", "core/ascend.sh", "tests/run.sh", "recipes/glm4v_moe/run.sh")
     for name in (*scripts, "pyproject.toml"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
@@ -133,6 +180,6 @@ def test_a_copy_inside_recipes_is_found_by_the_command_and_by_nox(tmp_path):
         variables = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path / "src")}
         return subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=True).stdout
 
-    assert "--my-best" in output("bash", copy / "run.sh", "--help")
-    assert "--my-best" in output(sys.executable, "-m", "tunebook", "mine", "--help")
+    assert "--my-best" in output("bash", copy / "run.sh", "--help-all")
+    assert "--my-best" in output(sys.executable, "-m", "tunebook", "mine", "--help-all")
     assert "* mine" in output(sys.executable, "-m", "nox", "--list")

@@ -8,7 +8,8 @@ import sys
 
 from tests.helpers import ROOT
 
-PACKAGES = ["tunebook.core", *(f"tunebook.core.{path.parent.name}" for path in ROOT.glob("core/*/__init__.py"))]
+INITS = [path for path in ROOT.glob("src/tunebook/*/__init__.py") if "__all__" in path.read_text()]
+PACKAGES = ["tunebook", *(f"tunebook.{path.parent.name}" for path in INITS)]
 
 
 def declared():
@@ -18,8 +19,8 @@ def declared():
 def test_the_docs_list_exactly_the_declared_names():
     section = (ROOT / "docs/architecture.md").read_text().partition("## Public names")[2].partition("\n## ")[0]
     listed = {}
-    for package, names in re.findall(r"^\| `(core[.\w]*)` \|.*\| (.*) \|$", section, re.MULTILINE):
-        listed.setdefault(f"tunebook.{package}", set()).update(re.findall(r"`(\w+)`", names))
+    for package, names in re.findall(r"^\| `(tunebook[.\w]*)` \|.*\| (.*) \|$", section, re.MULTILINE):
+        listed.setdefault(package, set()).update(re.findall(r"`(\w+)`", names))
     assert listed == declared()
 
 
@@ -32,7 +33,7 @@ def test_every_declared_name_exists():
 
 def test_recipes_import_only_declared_names():
     public = declared()
-    for path in ROOT.glob("recipes/*/*.py"):
+    for path in ROOT.glob("recipes/**/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("tunebook"):
                 assert {alias.name for alias in node.names} <= public.get(node.module, set()), (path, node.module)
@@ -42,11 +43,11 @@ def test_recipes_import_only_declared_names():
 
 def test_the_front_door_is_lazy_and_the_small_recipes_load_no_engine():
     code = """
-import sys, tunebook.core, tunebook.core.cli, tunebook.core.hardware, tunebook.core.sources
-assert "torch" not in sys.modules and tunebook.core.hardware.ranks.world_size() == 1
-from tunebook.core import resolve_device, resolve_dtype, initialise_parameters, patch_conv3d, save_model
+import sys, tunebook.core, tunebook.cli, tunebook.data, tunebook.evaluation.diff, tunebook.hardware, tunebook.sources
+assert "torch" not in sys.modules and tunebook.hardware.ranks.world_size() == 1
+from tunebook import resolve_device, resolve_dtype, initialise_parameters, patch_conv3d, save_model
 assert str(resolve_dtype(None, resolve_device("cpu"))) == "torch.float32"
 import tunebook.recipes.luke_squad.trainer, tunebook.recipes.vision_petl.trainer
-assert "tunebook.core.vlm" not in sys.modules
+assert "tunebook.vlm" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)

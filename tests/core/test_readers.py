@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.helpers import noise, write_lines
-from tunebook.core import RunConfig
-from tunebook.core.data import Reader, formats, images, open_inputs
-from tunebook.core.data.rows import open_rows
+from tunebook import RunConfig
+from tunebook.conversations.reading import parse_conversation
 from tunebook.core.errors import BadRow, InputError
-from tunebook.core.vlm.conversations import parse_conversation
+from tunebook.data import Reader, images, open_inputs
+from tunebook.data.formats import json_csv as formats
+from tunebook.data.rows import open_rows
 
 texts = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), max_size=12)
 tables = st.lists(st.fixed_dictionaries({"image": st.just("a b.png"), "text": texts}), min_size=1, max_size=5)

@@ -5,19 +5,18 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 
 from tests.helpers import finish, free_port
-from tunebook.core.cli.launch import Launch, launch
+from tunebook.cli.launch import Launch, launch
 from tunebook.core.errors import RunError
 
 # Node 1 is slow to hear that all have finished, as over a busy network.
 NODE = """
 import sys, time
 from torch.distributed.elastic.utils import store
-from tunebook.core.cli.launch import Launch, launch
+from tunebook.cli.launch import Launch, launch
 
 node, port = map(int, sys.argv[1:])
 check_in = store._barrier_nonblocking
@@ -41,14 +40,13 @@ def test_a_node_that_waits_in_vain_says_for_whom(node, reason, monkeypatch):
 @pytest.mark.parametrize("node", [0, 1])
 def test_ctrl_c_ends_the_wait(node, monkeypatch):
     monkeypatch.setattr("psutil.Process.children", lambda _: [])  # Those of other tests are not ranks.
-    started, timer = time.monotonic(), threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT])
+    timer = threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT])
     timer.start()
     try:
         with pytest.raises(SystemExit, match="130"):
-            launch_alone(node, 40, monkeypatch)
+            launch_alone(node, 24 * 3600, monkeypatch)
     finally:
         timer.cancel()
-    assert time.monotonic() - started < 20
 
 
 def test_node_0_stays_until_the_others_have_left():

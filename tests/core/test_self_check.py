@@ -9,15 +9,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.helpers import assert_same_gradients
-from tunebook.core import InputError, LanguageConfig
-from tunebook.core.model import draw_tiny_weights
-from tunebook.core.sources import find_source
-from tunebook.core.vlm import Parts, TextSample, next_token_loss, prepare, token_log_probabilities
-from tunebook.core.vlm.loading import patch_model
-from tunebook.core.vlm.self_check import FastPaths, choose_fast_paths
-from tunebook.recipes.deepseek_ocr2 import model as ocr
-from tunebook.recipes.deepseek_ocr2 import sam
-from tunebook.recipes.glm4v_moe import model as glm
+from tunebook import InputError, LanguageConfig
+from tunebook.model import draw_tiny_weights
+from tunebook.recipes.deepseek_ocr2.model import parts as ocr
+from tunebook.recipes.deepseek_ocr2.model import sam
+from tunebook.recipes.glm4v_moe.model import parts as glm
+from tunebook.sources import find_source
+from tunebook.vlm import Parts, TextSample, next_token_loss, prepare, token_log_probabilities
+from tunebook.vlm.building.self_check import FastPaths, choose_fast_paths
+from tunebook.vlm.loading import patch_model
 
 SIZES = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 3, "vocab_size": 300}
 SIZES |= {"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 16}

@@ -15,21 +15,12 @@ import pyarrow.parquet
 import pytest
 
 from tests.helpers import ROOT, noise, write_lines
-from tunebook.core import BadRow, InputError, RunConfig
-from tunebook.core.cli.help import warn_of_ignored_flags
-from tunebook.core.cli.parse import parse
-from tunebook.core.data import (
-    LeftOut,
-    Reader,
-    find_media,
-    load_image,
-    open_evaluation,
-    open_inputs,
-    open_training,
-    survey,
-)
-from tunebook.core.data.sampling import MixedOrder
+from tunebook import BadRow, InputError, RunConfig
+from tunebook.cli.help import warn_of_ignored_flags
+from tunebook.cli.parse import parse
 from tunebook.core.files import digest, file_digest
+from tunebook.data import LeftOut, Reader, find_media, load_image, open_evaluation, open_inputs, open_training, survey
+from tunebook.data.sampling import MixedOrder
 
 
 @dataclass(frozen=True)

@@ -14,17 +14,17 @@ from rich.console import Console
 from torch import nn
 from transformers import get_scheduler
 
-from tunebook.core import console
-from tunebook.core.data import shared_memory
-from tunebook.core.data.batches import Batches
-from tunebook.core.data.samples import Batch, MicroBatch, Sample
-from tunebook.core.data.sampling import Order, assign_to_ranks
+from tunebook import console
 from tunebook.core.errors import InputError, RunError
-from tunebook.core.settings import RunConfig
-from tunebook.core.training.metrics import MetricsLog
-from tunebook.core.training.schedule import learning_rate
-from tunebook.core.training.step import TrainStep, build_optimizer
-from tunebook.core.training.trackers import require_trackers, start_trackers
+from tunebook.data import shared_memory
+from tunebook.data.batches import Batches
+from tunebook.data.samples import Batch, MicroBatch, Sample
+from tunebook.data.sampling import Order, assign_to_ranks
+from tunebook.settings.common import RunConfig
+from tunebook.training.metrics import MetricsLog
+from tunebook.training.schedule import learning_rate
+from tunebook.training.step import TrainStep, build_optimizer
+from tunebook.training.trackers import require_trackers, start_trackers
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_resuming_far_into_a_run_reads_only_what_it_needs(tmp_path, monkeypatch)
     path.write_text('{"step": 0, "eval/a": 1, "eval/b": 2}\n' + "".join(lines) + '\0\0\n{"step": 1')
     parsed = []
     monkeypatch.setattr(
-        "tunebook.core.training.metrics.json",
+        "tunebook.training.metrics.json",
         SimpleNamespace(loads=lambda text: parsed.append(text) or json.loads(text)),
     )
     assert MetricsLog(path, 100_000, 200_000, []).evaluations == {0: {"a": 1, "b": 2}}

@@ -6,11 +6,11 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Moe
 
 from tests.helpers import changed_tensors, read_json
 from tunebook.core.errors import InputError
-from tunebook.core.settings import RunConfig
-from tunebook.core.sources.models import find_run_folder, find_source
-from tunebook.core.vlm.tokens import byte_tokenizer
-from tunebook.core.weights.export import save_model
-from tunebook.core.weights.load import build_empty, load_weights
+from tunebook.settings.common import RunConfig
+from tunebook.sources.models import find_run_folder, find_source
+from tunebook.vlm.inputs.tokens import byte_tokenizer
+from tunebook.weights.export import save_model
+from tunebook.weights.load import build_empty, load_weights
 
 CPU = torch.device("cpu")
 

@@ -5,8 +5,8 @@ import torch
 from transformers import DeepseekOcr2ForConditionalGeneration
 
 from tests.helpers import Recipe, noise, write_lines
-from tunebook.core.model.tiny import draw_tiny_weights
-from tunebook.recipes.deepseek_ocr2.tiny import NAMED_TOKENS, tiny_config, tiny_processor, write_tiny
+from tunebook.model.tiny import draw_tiny_weights
+from tunebook.recipes.deepseek_ocr2.model.tiny import NAMED_TOKENS, tiny_config, tiny_processor, write_tiny
 
 
 @pytest.fixture(scope="session")

@@ -7,11 +7,11 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 from tests.adapters import assert_close, stock_model, write_per_expert, write_with_peft
-from tunebook.core.sources import find_source
 from tunebook.recipes.deepseek_ocr2.config import Config
 from tunebook.recipes.deepseek_ocr2.data import open_splits
-from tunebook.recipes.deepseek_ocr2.model import load_model
-from tunebook.recipes.deepseek_ocr2.source import load_processor
+from tunebook.recipes.deepseek_ocr2.model.parts import load_model
+from tunebook.recipes.deepseek_ocr2.model.source import load_processor
+from tunebook.sources import find_source
 
 CONFIG = Config(device="cpu")
 

@@ -8,7 +8,7 @@ from transformers import AutoProcessor
 
 from tests.adapters import stock_model, write_dequantised
 from tests.helpers import assert_same_training, predictions, read_json, read_lines, steps, tensors, write_lines
-from tunebook.recipes.deepseek_ocr2.balance import find_routers
+from tunebook.recipes.deepseek_ocr2.loss import find_routers
 
 
 def stock_loss(model, processor, row, folder):

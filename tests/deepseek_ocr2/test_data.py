@@ -11,11 +11,11 @@ from transformers import DeepseekOcr2ImageProcessor, DeepseekOcr2Processor
 
 from tests.helpers import noise, read_lines, write_lines
 from tunebook.core.errors import InputError
+from tunebook.documents.scores.pages import Normalisation, compare_page, loops, page_scores
 from tunebook.recipes.deepseek_ocr2.config import Config
 from tunebook.recipes.deepseek_ocr2.data import open_splits
-from tunebook.recipes.deepseek_ocr2.published import build_processor
-from tunebook.recipes.deepseek_ocr2.scoring import Normalisation, compare, loops, summarise
-from tunebook.recipes.deepseek_ocr2.tiny import tiny_processor
+from tunebook.recipes.deepseek_ocr2.model.published import build_processor
+from tunebook.recipes.deepseek_ocr2.model.tiny import tiny_processor
 
 TEXT = 'Total: 5,00 "€"\nsecond line'
 
@@ -137,7 +137,7 @@ def test_a_folder_names_its_gaps(ocr, base, tmp_path):
     ],
 )
 def test_cer(prediction, reference, options, cer):
-    assert compare(prediction, reference, Normalisation(**options))["cer"] == pytest.approx(cer)
+    assert compare_page(prediction, reference, Normalisation(**options))["cer"] == pytest.approx(cer)
 
 
 sentences = st.lists(st.sampled_from(["a", "ab", "天气", "مرحبا", "é"]), min_size=1, max_size=6).map(" ".join)
@@ -145,18 +145,18 @@ sentences = st.lists(st.sampled_from(["a", "ab", "天气", "مرحبا", "é"]),
 
 @given(st.lists(st.tuples(sentences, sentences), min_size=1, max_size=5))
 def test_corpus_rates_equal_jiwers(pairs):
-    rows = [compare(*pair, Normalisation()) | {"loops": False, "reached_cap": False} for pair in pairs]
+    rows = [compare_page(*pair, Normalisation()) | {"loops": False, "reached_cap": False} for pair in pairs]
     guesses, references = map(list, zip(*pairs, strict=True))
-    assert summarise(rows)["cer"] == pytest.approx(100 * jiwer.cer(references, guesses))
-    assert summarise(rows)["wer"] == pytest.approx(100 * jiwer.wer(references, guesses))
+    assert page_scores(rows)["cer"] == pytest.approx(100 * jiwer.cer(references, guesses))
+    assert page_scores(rows)["wer"] == pytest.approx(100 * jiwer.wer(references, guesses))
 
 
 def test_an_empty_reference_adds_its_errors_to_the_corpus():
     rows = [
-        compare(*pair, Normalisation()) | {"loops": False, "reached_cap": pair[1] == ""}
+        compare_page(*pair, Normalisation()) | {"loops": False, "reached_cap": pair[1] == ""}
         for pair in [("xy", ""), ("abcd", "abcd")]
     ]
-    scores = summarise(rows)
+    scores = page_scores(rows)
     assert (scores["cer"], scores["exact_match"], scores["loop_rate"], scores["median_cer"]) == (50, 50, 50, 100)
 
 

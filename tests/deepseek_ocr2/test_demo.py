@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from tests.helpers import read_json, read_lines, write_lines
-from tunebook.core.training.diff import diff
+from tunebook.evaluation.diff import diff
 
 pytestmark = pytest.mark.scale
 
@@ -55,7 +55,8 @@ def test_ten_thousand_pages_take_no_more_memory_than_five_hundred(ocr, base, tmp
         )
         job = ocr.start("predict", "--load", base, "--images", pdf, "--max-new-tokens", 2, "--save", tmp_path / "out")
         printed, (_, status, usage) = job.stdout.read(), os.wait4(job.pid, 0)
-        assert status == 0 and len(read_lines(tmp_path / "out/predictions.jsonl")) == count, printed
+        assert os.waitstatus_to_exitcode(status) == 2 and f"error: {count} page(s) were cut off" in printed, printed
+        assert len(read_lines(tmp_path / "out/predictions.jsonl")) == count, printed
         peaks.append(usage.ru_maxrss / 1024)
     print("peak MiB:", peaks)
     assert peaks[1] < 1.05 * peaks[0]

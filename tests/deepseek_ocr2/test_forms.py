@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import noise, write_lines
-from tunebook.core import InputError, digest
-from tunebook.core.data import Unlabelled, open_evaluation, open_training
+from tunebook import InputError, digest
+from tunebook.data import Unlabelled, open_evaluation, open_training
 from tunebook.recipes.deepseek_ocr2.config import Config
-from tunebook.recipes.deepseek_ocr2.reading import page_reader
+from tunebook.recipes.deepseek_ocr2.inputs.reader import page_reader
 
 
 def write(folder, files, encoding="utf-8"):

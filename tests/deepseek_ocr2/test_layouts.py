@@ -7,11 +7,11 @@ import pytest
 from PIL import Image
 
 from tests.helpers import assert_same_training, noise, read_lines, steps
-from tunebook.core import InputError
+from tunebook import InputError
+from tunebook.documents.cuts import Cut
 from tunebook.recipes.deepseek_ocr2.config import Config
-from tunebook.recipes.deepseek_ocr2.cuts import Cut
 from tunebook.recipes.deepseek_ocr2.data import open_splits
-from tunebook.recipes.deepseek_ocr2.tiny import tiny_processor
+from tunebook.recipes.deepseek_ocr2.model.tiny import tiny_processor
 
 # In reading order, on a picture of 100 x 60.
 BOXES = {"one é": (10, 30, 90, 42), "two di-": (0, 5, 50, 20), "three": (60, 45, 100, 60)}

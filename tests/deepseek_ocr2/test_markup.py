@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tunebook.recipes.deepseek_ocr2.markup import split_layout
+from tunebook.recipes.deepseek_ocr2.model.markup import split_layout
 
 BOX = [1, 20, 300, 999]
 

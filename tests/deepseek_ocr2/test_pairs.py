@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 from tests.helpers import noise, predictions, read_json, read_lines, steps, write_lines
-from tunebook.core.vlm import Output
-from tunebook.recipes.deepseek_ocr2.pages import Page
-from tunebook.recipes.deepseek_ocr2.pairs import as_pair, badness
-from tunebook.recipes.deepseek_ocr2.scoring import Normalisation, loops
+from tunebook.documents.scores.pages import Normalisation, loops
+from tunebook.recipes.deepseek_ocr2.inputs.pages import Page
+from tunebook.recipes.deepseek_ocr2.verbs.pairs import as_pair, badness
+from tunebook.vlm import Output
 
 
 def test_the_models_own_readings_are_rejected_and_dpo_trains_on_them(ocr, job, base, pages, tmp_path):

@@ -5,8 +5,8 @@ from transformers import DeepseekOcr2ForConditionalGeneration
 
 from tests.helpers import noise, read_json, write_lines
 from tests.planned_memory import assert_planned, measuring_steps
-from tunebook.recipes.deepseek_ocr2.published import build_processor
-from tunebook.recipes.deepseek_ocr2.tiny import tiny_config, tiny_processor
+from tunebook.recipes.deepseek_ocr2.model.published import build_processor
+from tunebook.recipes.deepseek_ocr2.model.tiny import tiny_config, tiny_processor
 
 SETTINGS = {
     "everything": [],

@@ -15,12 +15,13 @@ from transformers import DeepseekOcr2ForConditionalGeneration
 import tunebook
 from tests.documents import write_encrypted_pdf, write_heic, write_pages
 from tests.helpers import noise, predictions, read_json, read_lines, steps, write_lines
-from tunebook.core.training import Journal
-from tunebook.recipes.deepseek_ocr2 import generation
-from tunebook.recipes.deepseek_ocr2.augment import add_scan_faults
-from tunebook.recipes.deepseek_ocr2.markdown_files import CUT_MARK
-from tunebook.recipes.deepseek_ocr2.scoring import Normalisation, compare, summarise
-from tunebook.recipes.deepseek_ocr2.tiny import tiny_processor
+from tunebook.documents.markdown_files import CUT_MARK
+from tunebook.documents.scores.pages import Normalisation, compare_page, page_scores
+from tunebook.recipes.deepseek_ocr2.inputs.augment import add_scan_faults
+from tunebook.recipes.deepseek_ocr2.model import generation
+from tunebook.recipes.deepseek_ocr2.model.markup import without_markup
+from tunebook.recipes.deepseek_ocr2.model.tiny import tiny_processor
+from tunebook.training import Journal
 
 NAMES = ["a.pdf#page=1", "a.pdf#page=2", "a.pdf#page=3", "a.png", "photo.heic", "fax.tif#page=1", "fax.tif#page=2"]
 
@@ -225,10 +226,12 @@ def test_scores_suit_the_references():
         ('{"total": "5", "tax": "1", "tip": "2"}', '{"total": "5", "tax": "0"}'),
         ("kitten sitting", "kitten"),
     ]
-    rows = [compare(*pair, Normalisation()) | {"loops": False, "reached_cap": False} for pair in pairs]
+    rows = [
+        compare_page(*pair, Normalisation(), without_markup) | {"loops": False, "reached_cap": False} for pair in pairs
+    ]
     assert rows[0]["edit_distance"] == 0 and rows[3]["edit_distance"] == pytest.approx(100 * 8 / 14)
-    assert summarise(rows)["teds"] == 50 and summarise(rows)["field_f1"] == pytest.approx(100 * 2 / 5)
-    assert summarise(rows[3:]).keys().isdisjoint({"teds", "field_f1"})
+    assert page_scores(rows)["teds"] == 50 and page_scores(rows)["field_f1"] == pytest.approx(100 * 2 / 5)
+    assert page_scores(rows[3:]).keys().isdisjoint({"teds", "field_f1"})
 
 
 def test_scan_faults_keep_the_page_whole():

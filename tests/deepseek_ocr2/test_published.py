@@ -7,16 +7,17 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.helpers import changed_tensors, read_json, tensors
-from tunebook.core.model.parameters import count_parameters
-from tunebook.core.sources.models import Source, find_source
-from tunebook.core.weights.layout import published_layout
+from tunebook.core.layout import published_layout
+from tunebook.model.parameters import count_parameters
 from tunebook.recipes.deepseek_ocr2 import trainer
 from tunebook.recipes.deepseek_ocr2.config import Config
 from tunebook.recipes.deepseek_ocr2.data import open_splits
 from tunebook.recipes.deepseek_ocr2.freeze import GROUPS
-from tunebook.recipes.deepseek_ocr2.model import build_model, load_model
-from tunebook.recipes.deepseek_ocr2.source import load_processor
-from tunebook.recipes.deepseek_ocr2.tiny import NAMED_TOKENS
+from tunebook.recipes.deepseek_ocr2.model.parts import build_model, load_model
+from tunebook.recipes.deepseek_ocr2.model.source import load_processor
+from tunebook.recipes.deepseek_ocr2.model.tiny import NAMED_TOKENS
+from tunebook.sources.models import Source, find_source
+from tunebook.weights.layout import base_tensors
 
 CONFIG = Config(device="cpu")
 
@@ -28,7 +29,7 @@ def test_the_real_config(real_data):
     encoder = model.model.vision_tower.vision_encoder
     assert encoder.config.rope_parameters["rope_theta"] == 1e6
     torch.testing.assert_close(encoder.rotary_emb.inv_freq, 1e6 ** -(torch.arange(32) / 32))
-    names = [piece.name for pieces in published_layout(model).values() for piece in pieces]
+    names = [piece.name for pieces in published_layout(model, base_tensors(model)).values() for piece in pieces]
     assert len(names) == 2707 and set(names) == read_json(folder / "model.safetensors.index.json")["weight_map"].keys()
 
 

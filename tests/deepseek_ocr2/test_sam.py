@@ -9,9 +9,9 @@ from transformers.models.deepseek_ocr2.modeling_deepseek_ocr2 import (
 )
 
 from tests.helpers import assert_same_gradients
-from tunebook.recipes.deepseek_ocr2.sam import fold_position_bias
-from tunebook.recipes.deepseek_ocr2.tiny import tiny_config, tiny_processor
-from tunebook.recipes.deepseek_ocr2.tower import take_views_in_turns
+from tunebook.recipes.deepseek_ocr2.model.sam import fold_position_bias
+from tunebook.recipes.deepseek_ocr2.model.tiny import tiny_config, tiny_processor
+from tunebook.recipes.deepseek_ocr2.model.vision_encoder import take_views_in_turns
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(14, 14), (9, 9), (5, 17)])

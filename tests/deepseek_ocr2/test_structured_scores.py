@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from apted import APTED
 
-from tunebook.recipes.deepseek_ocr2 import tables
-from tunebook.recipes.deepseek_ocr2.json_fields import count_fields
-from tunebook.recipes.deepseek_ocr2.tables import Costs, Node, teds
+from tunebook.documents.scores import tables
+from tunebook.documents.scores.json_fields import count_fields
+from tunebook.documents.scores.tables import Costs, Node, teds
 
 PUBLISHED = json.loads(Path(__file__).with_name("pubtabnet_examples.json").read_text())["examples"]
 

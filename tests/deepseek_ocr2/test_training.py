@@ -25,7 +25,12 @@ GROUPS = {
     "--freeze-decoder": ("language_model.embed_tokens", "language_model.layers"),
     "--freeze-head": ("language_model.norm", "lm_head"),
 }
-FREEZINGS = [list(flags) for count in range(4) for flags in itertools.combinations(GROUPS, count)]
+TOKENIZER, ENCODER, DECODER, HEAD = GROUPS
+# Each group trains and is frozen, and the backward pass ends at each depth.
+FREEZINGS = [[], [TOKENIZER], [TOKENIZER, ENCODER, HEAD], [ENCODER, DECODER, HEAD], [TOKENIZER, ENCODER, DECODER]]
+OTHER_FREEZINGS = [
+    [*flags] for n in range(4) for flags in itertools.combinations(GROUPS, n) if [*flags] not in FREEZINGS
+]
 VARIANTS = [*FREEZINGS, ["--lora-rank", "2", "--recompute"], ["--recompute"]]
 MESHES = [["--ep-size", "2"], ["--shard-size", "1", "--cpu-offload"], ["--prefetch", "2", "--no-reshard-after-forward"]]
 
@@ -34,17 +39,21 @@ def name_of(flags):
     return "run" + "".join(flags)
 
 
-@pytest.fixture(scope="module")
-def runs(ocr, job, pages, tmp_path_factory):
+def train_each(ocr, job, pages, folder, variants, meshes=()):
     """Each variant in one process, and on two ranks with a stop and a resume in between."""
-    folder, on_two = tmp_path_factory.mktemp("runs"), []
-    for flags in VARIANTS:
+    on_two = []
+    for flags in variants:
         evaluation = [] if flags else ["--eval-data-path", pages, "--eval-batch-size", 2]
         ocr(job, flags, evaluation, "--save", folder / "one" / name_of(flags))
         line = [job, flags, evaluation, "--save", folder / "two" / name_of(flags)]
         on_two += [[*line, "--stop-at-step", 2], line]
-    ocr.on_ranks(2, *on_two, *([job, flags, "--save", folder / "two" / name_of(flags)] for flags in MESHES))
+    ocr.on_ranks(2, *on_two, *([job, flags, "--save", folder / "two" / name_of(flags)] for flags in meshes))
     return folder
+
+
+@pytest.fixture(scope="module")
+def runs(ocr, job, pages, tmp_path_factory):
+    return train_each(ocr, job, pages, tmp_path_factory.mktemp("runs"), VARIANTS, MESHES)
 
 
 @pytest.mark.parametrize("flags", VARIANTS, ids=name_of)
@@ -62,6 +71,14 @@ def test_exactly_the_unfrozen_groups_move(runs, base, flags):
     parts = [part for flag, parts in GROUPS.items() if flag not in flags for part in parts]
     expected = {name for name in tensors(base) if any(part in name for part in parts)}
     assert changed_tensors(base, runs / "two" / name_of(flags) / "export") == expected
+
+
+@pytest.mark.scale
+def test_every_other_freezing(ocr, job, pages, base, tmp_path):
+    train_each(ocr, job, pages, tmp_path, OTHER_FREEZINGS)
+    for flags in OTHER_FREEZINGS:
+        test_two_resumed_ranks_match_one_process(tmp_path, flags)
+        test_exactly_the_unfrozen_groups_move(tmp_path, base, flags)
 
 
 def test_cached_views_train_and_read_as_computed_ones(ocr, job, pages, tmp_path, monkeypatch):
@@ -179,7 +196,7 @@ def test_tiny_on_real_receipts(ocr, real_data, tmp_path, kind):
 
 def test_the_report_shows_differences_and_escapes_them(runs):
     page = (runs / "two/run/report.html").read_text(encoding="utf-8")
-    assert page.count('src="data:image/jpeg;base64,') == 5 and page.count("<polyline") == 6
+    assert page.count('src="data:image/jpeg;base64,') == 5 and page.count("<polyline") == 10
     text = html.unescape(re.sub("<[^>]*>", "", page))
     assert "<td>page 4</td>éééé" in text and '<span class="right">' in page and "vis_encoder" in text
     assert not re.search(r"https?://|<script", page)

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.helpers import Recipe, noise, write_lines
-from tunebook.recipes.glm4v_moe.tiny import write_tiny
+from tunebook.recipes.glm4v_moe.model.tiny import write_tiny
 
 
 @pytest.fixture(scope="session")

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import torch
 
-from tunebook.core.hardware import ranks
-from tunebook.core.model.shards import local_part
-from tunebook.core.sources.models import find_source
-from tunebook.core.training.checkpoints import Checkpoints
-from tunebook.core.training.step import TrainStep, build_optimizer
-from tunebook.core.weights.export import Tuned
+from tunebook.core.shards import local_part
+from tunebook.hardware import ranks
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.export import export, run_export
-from tunebook.recipes.glm4v_moe.model import load_model
+from tunebook.recipes.glm4v_moe.model.parts import load_model
+from tunebook.sources.models import find_source
+from tunebook.training.checkpoints.state import Checkpoints
+from tunebook.training.step import TrainStep, build_optimizer
+from tunebook.weights.export import Tuned
 
 peaks = {}
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from tunebook.core.data import open_inputs
+from tunebook.data import open_inputs
 from tunebook.recipes.glm4v_moe.data import Conversations
-from tunebook.recipes.glm4v_moe.reader import make_reader
+from tunebook.recipes.glm4v_moe.inputs.reader import make_reader
 
 
 def conversations(path, processor, config, *, training=True, labelled=True):

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tunebook.core.hardware import ranks
-from tunebook.core.model.shards import local_part
+from tunebook.core.shards import local_part
+from tunebook.hardware import ranks
 from tunebook.recipes.glm4v_moe import trainer
 from tunebook.recipes.glm4v_moe.__main__ import main
 

@@ -20,12 +20,12 @@ from tests.adapters import (
 )
 from tests.glm4v_moe import stock
 from tests.helpers import assert_same_training, changed_tensors, read_json, read_lines, steps, tensors
-from tunebook.core.sources import find_source
-from tunebook.core.sources.adapters import ANY_VALUE, SOME_VALUES
-from tunebook.core.vlm import loading
-from tunebook.core.vlm.self_check import FastPaths
 from tunebook.recipes.glm4v_moe.config import Config
-from tunebook.recipes.glm4v_moe.model import load_model
+from tunebook.recipes.glm4v_moe.model.parts import load_model
+from tunebook.sources import find_source
+from tunebook.sources.adapters import ANY_VALUE, SOME_VALUES
+from tunebook.vlm import loading
+from tunebook.vlm.building.self_check import FastPaths
 
 ATTENTION = ["q_proj", "v_proj"]
 MLP = ["gate_proj", "up_proj", "down_proj"]

@@ -12,9 +12,9 @@ import tunebook
 from tests.documents import write_pages
 from tests.glm4v_moe import stock
 from tests.helpers import predictions, read_lines
-from tunebook.core import SamplingSettings
-from tunebook.core.data import Sample
-from tunebook.core.vlm.decoding import _Sampler
+from tunebook import SamplingSettings
+from tunebook.data import Sample
+from tunebook.vlm.generation.decoding import _Sampler
 
 
 @pytest.fixture(scope="module")
@@ -83,4 +83,4 @@ def test_chat_remembers_the_conversation(glm, base, chats, model, monkeypatch):
     answers = [first, second["prediction"], model.predict("Why?")["prediction"]]
     assert "gone.png does not exist" in printed and len(set(answers)) == 3
     shown = printed.partition("/exit ends.")[2].partition("--data-dir)")[2].split("warning: the answer was cut")
-    assert all(tunebook.core.printable(answer) in text for answer, text in zip(answers, shown[:3], strict=True))
+    assert all(tunebook.printable(answer) in text for answer, text in zip(answers, shown[:3], strict=True))

@@ -11,10 +11,10 @@ from transformers import AutoProcessor
 from tests.glm4v_moe.opened import conversations
 from tests.glm4v_moe.test_videos import write_video
 from tests.helpers import ROOT, noise, write_lines
-from tunebook.core import BadRow, InputError
-from tunebook.core.data import Fields, LeftOut
-from tunebook.core.vlm import is_conversation, parse_conversation, read_conversation
+from tunebook import BadRow, InputError
+from tunebook.data import Fields, LeftOut
 from tunebook.recipes.glm4v_moe.config import Config
+from tunebook.vlm import is_conversation, parse_conversation, read_conversation
 
 EMPTY = "<think></think>\n"
 CALL = {"name": "f", "arguments": {"x": 1}}

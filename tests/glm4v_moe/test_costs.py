@@ -17,14 +17,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.glm4v_moe.test_scale import write_wider
 from tests.helpers import read_json, read_lines, steps, write_lines
-from tunebook.core.hardware import ranks
-from tunebook.core.sources.models import Source
-from tunebook.core.training.step import TrainStep
-from tunebook.core.vlm.planning import trace
-from tunebook.core.vlm.planning.planner import Devices, Job, Planner, usable_bytes
-from tunebook.core.vlm.planning.workload import NO_DATA, find_workload
+from tunebook.hardware import ranks
 from tunebook.recipes.glm4v_moe.config import Config
-from tunebook.recipes.glm4v_moe.model import PARTS, load_config
+from tunebook.recipes.glm4v_moe.model.parts import PARTS, load_config
+from tunebook.sources.models import Source
+from tunebook.training.step import TrainStep
+from tunebook.vlm.planning import trace
+from tunebook.vlm.planning.planner import Devices, Job, Planner, usable_bytes
+from tunebook.vlm.planning.workload import NO_DATA, find_workload
 
 GB = 1e9
 AS_RELEASED = ["--ep-size", 1, "--frozen-weights", "sharded", "--micro-batch-size", 1]
@@ -44,11 +44,15 @@ def real(real_data):
     return ["--load", real_data / "model_meta/GLM-4.5V", "--device", "cuda", "--dtype", "bf16", "--sample-tokens", 400]
 
 
-@pytest.mark.timed
-def test_the_lora_preset_on_one_node_moves_tokens_only(plan, real):
+@pytest.mark.scale
+def test_the_lora_preset_is_planned_in_half_a_minute(plan, real):
     started = time.monotonic()
-    found = plan("--config", "lora", real, "--world-size", 8)
+    plan("--config", "lora", real, "--world-size", 8)
     assert time.monotonic() - started < 30
+
+
+def test_the_lora_preset_on_one_node_moves_tokens_only(plan, real):
+    found = plan("--config", "lora", real, "--world-size", 8)
     assert found["mesh"] == {"shard_size": 8, "ep_size": 8, "cp_size": 1, "frozen_whole": True} and found["fits"]
     assert found["per_step"]["received_bytes"] < 60 * GB and found["per_generated_token"]["received_bytes"] < 0.2 * GB
     # Two passes and a recomputation through 12.7B active weights, of which the head's 0.6B are not recomputed.

@@ -12,12 +12,12 @@ from transformers import AutoProcessor
 from tests.glm4v_moe import stock
 from tests.glm4v_moe.opened import conversations
 from tests.helpers import noise, read_json, read_lines, steps, write_lines
-from tunebook.core.data import open_inputs
-from tunebook.core.data.rows import Rows
-from tunebook.recipes.glm4v_moe.chat import CONTROL_TOKENS
+from tunebook.data import open_inputs
+from tunebook.data.rows import Rows
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.data import Conversations
-from tunebook.recipes.glm4v_moe.reader import make_reader
+from tunebook.recipes.glm4v_moe.inputs.chat import CONTROL_TOKENS
+from tunebook.recipes.glm4v_moe.inputs.reader import make_reader
 
 SUPERVISED = {
     "one image": ["<think></think>\nA cat.<|user|>"],

@@ -8,7 +8,7 @@ import torch
 from tests.glm4v_moe import stock
 from tests.glm4v_moe.test_controls import assert_peft_agrees
 from tests.helpers import assert_same_training, changed_tensors, predictions, read_json, read_lines, steps, tensors
-from tunebook.recipes.glm4v_moe.tiny import write_tiny
+from tunebook.recipes.glm4v_moe.model.tiny import write_tiny
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from transformers import modeling_flash_attention_utils as flash
 
 from tests.devices import assert_accelerator_follows_cpu, assert_nothing_is_read_back
 from tests.helpers import assert_same_training, tensors
-from tunebook.core.training.step import TrainStep
-from tunebook.core.vlm import varlen
+from tunebook.training.step import TrainStep
+from tunebook.vlm.kernels import varlen
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_flash_attention_gets_each_sample_and_picture_as_a_segment(glm, job, tmp
     monkeypatch.setattr(flash, "_lazy_imports", lambda *_, **__: (None, kernel, None, None, None))
     monkeypatch.setattr("transformers.modeling_utils.is_kernels_available", lambda: False)  # it would ask the hub
     monkeypatch.setattr(PreTrainedModel, "_flash_attn_can_dispatch", lambda *_, **__: True)
-    monkeypatch.setattr("tunebook.core.vlm.loading.resolve_attention", lambda *_: "flash_attn")
+    monkeypatch.setattr("tunebook.vlm.loading.resolve_attention", lambda *_: "flash_attn")
     glm(flags, "--save", tmp_path / "flash")
     assert_same_training(tmp_path / "flash", tmp_path / "sdpa", tolerance=1e-5)
     assert causalities == {True, False}

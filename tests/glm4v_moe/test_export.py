@@ -9,12 +9,12 @@ from safetensors.torch import save_file
 
 from tests.glm4v_moe import stock
 from tests.helpers import changed_tensors, read_json, read_lines, steps, tensors
-from tunebook.core.model.parameters import count_parameters
-from tunebook.core.sources.models import Source
-from tunebook.core.weights.overlays import CheckpointReader
+from tunebook.model.parameters import count_parameters
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.freeze import GROUPS, freeze
-from tunebook.recipes.glm4v_moe.model import build_model
+from tunebook.recipes.glm4v_moe.model.parts import build_model
+from tunebook.sources.models import Source
+from tunebook.weights.overlays import CheckpointReader
 
 BIAS = "model.language_model.layers.1.mlp.gate.e_score_correction_bias"
 IGNORED = "model.language_model.layers.46.eh_proj.weight"

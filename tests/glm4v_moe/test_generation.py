@@ -12,13 +12,13 @@ import torch.distributed as dist
 from tests.glm4v_moe import stock
 from tests.glm4v_moe.opened import conversations
 from tests.helpers import figures, predictions, read_json, read_lines, write_lines
-from tunebook.core.sources.models import find_source
-from tunebook.core.training.evaluation import evaluating
-from tunebook.core.training.metrics import scores_in
-from tunebook.core.vlm.decoding import generate
 from tunebook.recipes.glm4v_moe import evaluate
 from tunebook.recipes.glm4v_moe.config import Config
-from tunebook.recipes.glm4v_moe.model import load_model
+from tunebook.recipes.glm4v_moe.model.parts import load_model
+from tunebook.sources.models import find_source
+from tunebook.training.evaluation_pass import evaluating
+from tunebook.training.metrics import scores_in
+from tunebook.vlm.generation.decoding import generate
 
 
 def watch_passes(model):

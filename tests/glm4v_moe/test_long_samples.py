@@ -6,20 +6,12 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.helpers import (
-    assert_same_training,
-    figures,
-    noise,
-    predictions,
-    read_lines,
-    steps,
-    tensors,
-    write_lines,
-)
-from tunebook.core.hardware import ranks
-from tunebook.core.vlm import loss, pictures, token_log_probabilities
-from tunebook.core.vlm.parts import Loaded
-from tunebook.recipes.glm4v_moe import trainer
+from tests.helpers import assert_same_training, figures, noise, predictions, read_lines, steps, tensors, write_lines
+from tunebook.hardware import ranks
+from tunebook.vlm import token_log_probabilities
+from tunebook.vlm.inputs import images as pictures
+from tunebook.vlm.loaded import Loaded
+from tunebook.vlm.objectives import loss
 
 TOWER_TRAINS = ["--no-freeze-vision-encoder", "--no-freeze-projector"]
 VARIANTS = {
@@ -52,7 +44,7 @@ def alone(glm, flags, tmp_path_factory):
 
 @contextlib.contextmanager
 def requiring_the_hard_cases():
-    seen, narrow, score_rows = set(), pictures.Pictures.narrow, loss._score_rows
+    seen, narrow, score_rows = set(), pictures.Images.narrow, loss._score_rows
 
     def narrowed(self, *args):
         is_left = narrow(self, *args)
@@ -64,7 +56,7 @@ def requiring_the_hard_cases():
         seen.add("supervised" if len(rows) else "nothing supervised")
         return score_rows(model, inputs, rows, *rest)
 
-    with mock.patch.object(pictures.Pictures, "narrow", narrowed), mock.patch.object(loss, "_score_rows", scored):
+    with mock.patch.object(pictures.Images, "narrow", narrowed), mock.patch.object(loss, "_score_rows", scored):
         yield
     assert set().union(*ranks.gather(seen)) >= {"no image", "cut image", "nothing supervised"}
 
@@ -99,7 +91,7 @@ def coupled_loss(model, samples, dtype):
 
 
 def with_coupled_loss():
-    return mock.patch.object(trainer, "next_token_loss", coupled_loss)
+    return mock.patch("tunebook.recipes.glm4v_moe.loss.next_token_loss", coupled_loss)
 
 
 def test_an_objective_sees_the_tokens_of_all_ranks(glm, job, pages, tmp_path):

@@ -108,7 +108,6 @@ def test_an_impossible_mesh_is_refused(glm, job, tmp_path, flags, cause):
 
 
 @pytest.mark.scale
-@pytest.mark.timed
 def test_plan_of_the_real_config(glm, real_data, tmp_path):
     def plan(*flags):
         glm(

@@ -11,11 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.glm4v_moe import stock
 from tests.glm4v_moe.opened import conversations
-from tests.helpers import ROOT, assert_same_training, predictions, read_lines, steps
-from tunebook.core.sources import find_source
-from tunebook.core.vlm import self_check, token_log_probabilities
+from tests.helpers import ROOT, Recipe, assert_same_training, predictions, read_lines, steps
 from tunebook.recipes.glm4v_moe.config import Config
-from tunebook.recipes.glm4v_moe.model import load_model
+from tunebook.recipes.glm4v_moe.model.parts import load_model
+from tunebook.sources import find_source
+from tunebook.vlm import token_log_probabilities
+from tunebook.vlm.building import self_check
 
 
 def stock_scores(model, processor, rows, folder):
@@ -54,7 +55,7 @@ def test_scores_and_any_gradient_of_them_are_the_stock_ones(base, chats, freeze_
     config = Config(device="cpu", freeze_projector=False, freeze_part=freeze_part)
     loaded = load_model(config, find_source(str(base)), training=True)
     dataset = conversations(chats, processor, config)
-    monkeypatch.setattr("tunebook.core.vlm.loss.LOGITS_PER_CHUNK_ON_CPU", 7 * len(processor.tokenizer))
+    monkeypatch.setattr("tunebook.vlm.objectives.loss.LOGITS_PER_CHUNK_ON_CPU", 7 * len(processor.tokenizer))
     with LogitRows(len(processor.tokenizer)) as logits:
         scores = token_log_probabilities(loaded, [dataset.load(index, 0) for index in range(4)])
         (focal(scores) / len(scores)).backward()
@@ -68,14 +69,14 @@ def test_scores_and_any_gradient_of_them_are_the_stock_ones(base, chats, freeze_
 def test_the_guides_focal_loss_trains_on_two_ranks(glm, job, base, chats, tmp_path):
     guide = (ROOT / "docs/new-recipe.md").read_text().partition("## Your own objective")[2].partition("\n## ")[0]
     copy = shutil.copytree(glm.script.parent, tmp_path / "mine")
-    source = (copy / "trainer.py").read_text()
+    source = (copy / "loss.py").read_text()
     for old, new in re.findall(r"^-(.*\n)((?:\+.*\n)+)", guide, re.MULTILINE):
         assert source.count(old) == 1, old
         source = source.replace(old, re.sub(r"(?m)^\+", "", new))
-    (copy / "trainer.py").write_text(source)
+    (copy / "loss.py").write_text(source)
     # In step 3 one rank runs a stand-in, which has no supervised token.
     flags = [*job, "--train-iters", 3, "--lr", 0, "--no-balance", "--save", tmp_path / "run"]
-    glm.shell(flags, script=copy / "run.sh", NPROC_PER_NODE=2)
+    Recipe(str(copy)).on_ranks(2, flags)
 
     model, processor = stock.load(base)
     model.model.visual.requires_grad_(False)

@@ -12,10 +12,10 @@ from tests.glm4v_moe import stock
 from tests.glm4v_moe.opened import conversations
 from tests.glm4v_moe.test_videos import write_video
 from tests.helpers import ROOT, noise, read_lines, steps, write_lines
-from tunebook.core.data import Fields
-from tunebook.core.vlm import Output, read_conversation
-from tunebook.recipes.glm4v_moe import pairs as verb
+from tunebook.data import Fields
 from tunebook.recipes.glm4v_moe.config import Config
+from tunebook.recipes.glm4v_moe.verbs import pairs as verb
+from tunebook.vlm import Output, read_conversation
 
 SHORT = ["--max-new-tokens", 6, "--draws", 2]
 

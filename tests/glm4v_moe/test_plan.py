@@ -12,9 +12,9 @@ import torch
 from tests.glm4v_moe.test_scale import write_wider
 from tests.helpers import noise, read_json, write_lines
 from tests.planned_memory import assert_planned, measuring_steps, peak_bytes
-from tunebook.core.vlm.planning import trace
 from tunebook.recipes.glm4v_moe import trainer
 from tunebook.recipes.glm4v_moe.data import Conversations
+from tunebook.vlm.planning import trace
 
 TOWER_TRAINS = ["--no-freeze-vision-encoder", "--no-freeze-projector"]
 SETTINGS = {
@@ -128,6 +128,7 @@ def test_the_disk_and_the_host_hold_what_was_planned(glm, plan, job, tmp_path):
     found = plan(flags, "--world-size", 1, "--device-memory-gib", 80, "--cpu-offload", "--host-memory-gib", 1e-3)
     for name, pattern in {"checkpoints": "checkpoints/*/*.distcp", "export": "export/*.safetensors"}.items():
         written = sum(path.stat().st_size for path in (tmp_path / "run").glob(pattern))
+        written *= 4 / 3 if name == "checkpoints" else 1  # A longer run also has one that the clock asked for.
         assert found["disk_bytes"][name] == pytest.approx(written, rel=0.1)  # Small tensors have large headers.
     assert found["host_bytes_per_node"]["offloaded"] == 4 * found["parameters"] + 12 * found["trainable"]
     assert not found["fits"] and "does not fit in a node's 0.001 GiB" in found["printed"]
@@ -162,7 +163,7 @@ def test_a_plan_needs_no_bitsandbytes_and_names_a_batch_that_is_too_small(plan, 
 @contextlib.contextmanager
 def running_out_of_memory():
     error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has 1 GiB free. If so, see")
-    with mock.patch.object(trainer, "next_token_loss", side_effect=error):
+    with mock.patch("tunebook.recipes.glm4v_moe.loss.next_token_loss", side_effect=error):
         yield
 
 

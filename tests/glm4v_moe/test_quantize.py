@@ -14,13 +14,14 @@ from tests.adapters import stock_model, write_dequantised, write_with_peft
 from tests.glm4v_moe import stock
 from tests.glm4v_moe.opened import conversations
 from tests.helpers import assert_same_training, figures, predictions, read_json, read_lines, tensors
-from tunebook.core.model import nf4
-from tunebook.core.model.experts import to_file_layout
-from tunebook.core.sources.models import find_source
-from tunebook.core.vlm import next_token_loss, routed
-from tunebook.core.weights import load
+from tunebook.model import nf4
+from tunebook.model.experts import to_file_layout
 from tunebook.recipes.glm4v_moe.config import Config
-from tunebook.recipes.glm4v_moe.model import load_model
+from tunebook.recipes.glm4v_moe.model.parts import load_model
+from tunebook.sources.models import find_source
+from tunebook.vlm import next_token_loss
+from tunebook.vlm.kernels import routed
+from tunebook.weights import load
 
 QLORA = ["--quantize", "nf4", "--lora-rank", 3]
 MESHES = {

@@ -9,14 +9,14 @@ from torch.utils._pytree import tree_leaves
 from tests.glm4v_moe import stock
 from tests.glm4v_moe.opened import conversations
 from tests.helpers import read_lines
-from tunebook.core.model.experts import find_experts, to_file_layout
-from tunebook.core.sources.models import find_source
-from tunebook.core.training.evaluation import evaluating
-from tunebook.core.vlm.decoding import generate
-from tunebook.core.vlm.loss import next_token_loss
+from tunebook.model.experts import find_experts, to_file_layout
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.freeze import LORA_PARAMETERS
-from tunebook.recipes.glm4v_moe.model import load_model
+from tunebook.recipes.glm4v_moe.model.parts import load_model
+from tunebook.sources.models import find_source
+from tunebook.training.evaluation_pass import evaluating
+from tunebook.vlm.generation.decoding import generate
+from tunebook.vlm.objectives.loss import next_token_loss
 
 
 def write_adapter(base, folder, rank, spread):

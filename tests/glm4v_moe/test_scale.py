@@ -16,18 +16,19 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForImageTextToText
 
 from tests.helpers import command_line, read_json, torchrun
-from tunebook.core.model.parameters import set_storage_dtypes
-from tunebook.core.model.shards import local_range
-from tunebook.core.sources.models import Source
-from tunebook.core.vlm.sharding import shard
-from tunebook.core.weights import export
-from tunebook.core.weights.layout import base_tensors, match_layout, overlaps, published_layout
-from tunebook.core.weights.load import build_empty
-from tunebook.core.weights.tensor_files import TensorFiles, TensorInfo, write_model_files
+from tunebook.core.layout import published_layout
+from tunebook.core.shards import local_range
+from tunebook.core.tensor_files import TensorFiles, TensorInfo, write_model_files
+from tunebook.model.parameters import set_storage_dtypes
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.freeze import freeze
-from tunebook.recipes.glm4v_moe.model import build_model, units
-from tunebook.recipes.glm4v_moe.tiny import tiny_config, tiny_processor
+from tunebook.recipes.glm4v_moe.model.parts import build_model, units
+from tunebook.recipes.glm4v_moe.model.tiny import tiny_config, tiny_processor
+from tunebook.sources.models import Source
+from tunebook.vlm.parallel.sharding import shard
+from tunebook.weights import export
+from tunebook.weights.layout import base_tensors, match_layout, overlaps
+from tunebook.weights.load import build_empty
 
 
 def published_tensors(folder):
@@ -106,7 +107,7 @@ def write_wider(folder, base, text, vision=()):
     config.save_pretrained(folder)
     infos = {
         piece.name: TensorInfo(piece.shape, torch.float32)
-        for pieces in published_layout(model).values()
+        for pieces in published_layout(model, base_tensors(model)).values()
         for piece in pieces
     }
     write_model_files(folder, infos, lambda name: 0.02 * torch.randn(infos[name].shape), 2**29)

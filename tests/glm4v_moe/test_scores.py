@@ -3,11 +3,11 @@
 import pytest
 
 from tests.helpers import noise, read_json, read_lines, steps, write_lines
-from tunebook.core.vlm import Generated
 from tunebook.recipes.glm4v_moe import evaluate
-from tunebook.recipes.glm4v_moe.boxes import answer_iou
-from tunebook.recipes.glm4v_moe.chat import Chat
-from tunebook.recipes.glm4v_moe.tiny import tiny_processor
+from tunebook.recipes.glm4v_moe.inputs.boxes import answer_iou
+from tunebook.recipes.glm4v_moe.inputs.chat import Chat
+from tunebook.recipes.glm4v_moe.model.tiny import tiny_processor
+from tunebook.vlm import Generated
 
 
 def box(text):

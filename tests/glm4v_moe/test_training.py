@@ -17,12 +17,12 @@ from tests.helpers import (
     steps,
     tensors,
 )
-from tunebook.core.data.sampling import Order, assign_to_ranks
-from tunebook.core.sources.models import find_source
-from tunebook.core.vlm.inputs import packed_inputs
-from tunebook.core.vlm.loss import next_token_loss
+from tunebook.data.sampling import Order, assign_to_ranks
 from tunebook.recipes.glm4v_moe.config import Config
-from tunebook.recipes.glm4v_moe.model import load_model
+from tunebook.recipes.glm4v_moe.model.parts import load_model
+from tunebook.sources.models import find_source
+from tunebook.vlm.forward import packed_inputs
+from tunebook.vlm.objectives.loss import next_token_loss
 
 TOWER_TRAINS = ["--no-freeze-vision-encoder", "--no-freeze-projector"]
 ONE_AT_A_TIME = ["--no-balance", "--micro-batch-size", 1]
@@ -57,7 +57,7 @@ def runs(glm, job, chats, tmp_path_factory):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("loss_type", ["token", "sample"])
 def test_packed_logits_loss_and_gradients_equal_the_stock_models(base, chats, attention, loss_type, monkeypatch):
-    monkeypatch.setattr("tunebook.core.vlm.loss.LOGITS_PER_CHUNK_ON_CPU", 7000)
+    monkeypatch.setattr("tunebook.vlm.objectives.loss.LOGITS_PER_CHUNK_ON_CPU", 7000)
     reference, processor = stock.load(base)
     rows = read_lines(chats)[:4]
     results = stock.losses(reference, processor, rows, chats.parent)

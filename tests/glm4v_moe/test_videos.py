@@ -10,9 +10,9 @@ from transformers import AutoProcessor
 
 from tests.glm4v_moe.opened import conversations
 from tests.helpers import write_lines
-from tunebook.core import BadRow
+from tunebook import BadRow
+from tunebook.conversations.video import FrameSampling, read_video
 from tunebook.recipes.glm4v_moe.config import Config
-from tunebook.recipes.glm4v_moe.video import Sampling, read_video
 
 STEP = 5  # grey levels from one frame to the next
 
@@ -36,18 +36,18 @@ def numbers(video):
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts"])
 def test_a_clip_has_only_its_own_frames(tmp_path, suffix):
     path = write_video(tmp_path / f"a.{suffix}", np.arange(40) / 4)
-    clip = read_video(path, Sampling(fps=2, most=64, start=6, end=8))
+    clip = read_video(path, FrameSampling(fps=2, most=64, start=6, end=8))
     assert numbers(clip) == [24, 26, 28, 30] and clip.times == [6, 6.5, 7, 7.5]
-    assert numbers(read_video(path, Sampling(fps=2, most=2, start=6, end=8))) == [24, 31]
+    assert numbers(read_video(path, FrameSampling(fps=2, most=2, start=6, end=8))) == [24, 31]
     with pytest.raises(BadRow, match="lasts only 10 s"):
-        read_video(path, Sampling(fps=2, most=64, start=11))
+        read_video(path, FrameSampling(fps=2, most=64, start=11))
 
 
 def test_an_uneven_video_shows_what_was_on_the_screen(tmp_path):
     path = write_video(tmp_path / "a.mp4", [*np.arange(8) / 4, 5, 6.25, 8, 8.25])
-    whole = read_video(path, Sampling(fps=1, most=64))
+    whole = read_video(path, FrameSampling(fps=1, most=64))
     assert numbers(whole)[:8] == [0, 4, 7, 7, 7, 8, 8, 9] and whole.times[:8] == [*range(8)]
-    assert numbers(read_video(path, Sampling(fps=1, most=64, start=4, end=6))) == [7, 8]
+    assert numbers(read_video(path, FrameSampling(fps=1, most=64, start=4, end=6))) == [7, 8]
 
 
 def test_rows_give_clips_lists_and_folders(base, tmp_path):

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from tests.helpers import read_json, tensors
 from tests.serving.vllm_loader import assert_adapter_gives_merged, decoder_names, expand, numbers, renamed, vllm_line
-from tunebook.recipes.glm4v_moe.tiny import write_tiny
+from tunebook.recipes.glm4v_moe.model.tiny import write_tiny
 
 ARCHITECTURES = {"glm4v_moe": "Glm4vMoeForConditionalGeneration", "glm4v": "Glm4vForConditionalGeneration"}
 PREFIXES = {

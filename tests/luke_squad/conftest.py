@@ -1,8 +1,8 @@
 import pytest
 
 from tests.helpers import Recipe
-from tunebook.recipes.luke_squad import demo
-from tunebook.recipes.luke_squad.tiny import write_tiny
+from tunebook.recipes.luke_squad.model.tiny import write_tiny
+from tunebook.recipes.luke_squad.verbs import demo
 
 
 @pytest.fixture(scope="session")

@@ -11,16 +11,16 @@ from transformers import AutoTokenizer
 
 import tunebook
 from tests.helpers import read_json, read_lines, write_lines
-from tunebook.core.data import Rows, open_inputs
 from tunebook.core.files import digest
-from tunebook.core.sources.models import find_source
+from tunebook.data import Rows, open_inputs
 from tunebook.recipes.luke_squad.config import Config
 from tunebook.recipes.luke_squad.data import Windows, open_windows
-from tunebook.recipes.luke_squad.decode import decode_window
-from tunebook.recipes.luke_squad.entities import Matcher
 from tunebook.recipes.luke_squad.evaluate import answer_questions
-from tunebook.recipes.luke_squad.pretrained import describe_pretrained
-from tunebook.recipes.luke_squad.squad import question_reader
+from tunebook.recipes.luke_squad.inputs.entities import Matcher
+from tunebook.recipes.luke_squad.inputs.reader import question_reader
+from tunebook.recipes.luke_squad.model.pretrained import describe_pretrained
+from tunebook.recipes.luke_squad.scores.decode import decode_window
+from tunebook.sources.models import find_source
 
 
 @pytest.fixture(scope="module")

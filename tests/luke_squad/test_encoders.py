@@ -19,12 +19,12 @@ from transformers import (
 
 import tunebook
 from tests.helpers import assert_same_training, read_json, read_lines, write_lines
-from tunebook.core.sources import find_source
 from tunebook.recipes.luke_squad.config import Config
 from tunebook.recipes.luke_squad.data import open_windows
-from tunebook.recipes.luke_squad.entities import Linker, parse_vocabulary
-from tunebook.recipes.luke_squad.model import load_model
-from tunebook.recipes.luke_squad.pretrained import describe_pretrained
+from tunebook.recipes.luke_squad.inputs.entities import Linker, parse_vocabulary
+from tunebook.recipes.luke_squad.model.loading import load_model
+from tunebook.recipes.luke_squad.model.pretrained import describe_pretrained
+from tunebook.sources import find_source
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
 LIKE_ROBERTA = {"max_position_embeddings": 514, "type_vocab_size": 1, "pad_token_id": 1}

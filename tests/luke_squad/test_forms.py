@@ -5,10 +5,10 @@ import json
 import pytest
 
 from tests.helpers import read_json, read_lines, steps, write_lines
-from tunebook.core import InputError
-from tunebook.core.data import open_training
+from tunebook import InputError
+from tunebook.data import open_training
 from tunebook.recipes.luke_squad.config import Config
-from tunebook.recipes.luke_squad.squad import question_reader
+from tunebook.recipes.luke_squad.inputs.reader import question_reader
 
 OSLO = {"question": "Where?", "context": "It is in Oslo."}
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.helpers import read_json, write_lines
-from tunebook.recipes.luke_squad.scoring import score_answer
+from tunebook.recipes.luke_squad.scores.squad import score_answer
 
 
 @pytest.mark.parametrize(

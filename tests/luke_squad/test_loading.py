@@ -11,11 +11,11 @@ from transformers import AutoModelForQuestionAnswering, AutoTokenizer, RobertaCo
 
 from tests.helpers import read_json, tensors
 from tests.luke_squad import stock
-from tunebook.core.sources.models import find_source
 from tunebook.recipes.luke_squad.config import Config
 from tunebook.recipes.luke_squad.data import open_windows
-from tunebook.recipes.luke_squad.model import load_model
-from tunebook.recipes.luke_squad.pretrained import describe_pretrained
+from tunebook.recipes.luke_squad.model.loading import load_model
+from tunebook.recipes.luke_squad.model.pretrained import describe_pretrained
+from tunebook.sources.models import find_source
 
 
 def write_tar(path, members):

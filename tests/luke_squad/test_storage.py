@@ -6,8 +6,8 @@ import pytest
 
 from tests.helpers import changed_tensors, read_json, steps
 from tests.store import serving_s3
-from tunebook.core.sources import remote
-from tunebook.core.sources.remote import Remote, StorageError
+from tunebook.sources import remote
+from tunebook.sources.remote import Remote, StorageError
 
 
 @pytest.fixture

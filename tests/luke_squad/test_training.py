@@ -13,14 +13,15 @@ from tests.helpers import (
     write_lines,
 )
 from tests.luke_squad import stock
-from tunebook.core.sources.models import find_source
-from tunebook.recipes.luke_squad import packing
 from tunebook.recipes.luke_squad.config import Config
 from tunebook.recipes.luke_squad.data import open_windows
-from tunebook.recipes.luke_squad.model import load_model, span_losses
-from tunebook.recipes.luke_squad.packing import SpanLogits
-from tunebook.recipes.luke_squad.pretrained import describe_pretrained
+from tunebook.recipes.luke_squad.loss import span_losses
+from tunebook.recipes.luke_squad.model import packing
+from tunebook.recipes.luke_squad.model.loading import load_model
+from tunebook.recipes.luke_squad.model.packing import SpanLogits
+from tunebook.recipes.luke_squad.model.pretrained import describe_pretrained
 from tunebook.recipes.luke_squad.trainer import undo_bias_correction
+from tunebook.sources.models import find_source
 
 CPU = torch.device("cpu")
 

@@ -4,9 +4,9 @@ import shutil
 from transformers import AutoTokenizer
 
 from tests.helpers import read_json
-from tunebook.core.sources import find_source
 from tunebook.recipes.luke_squad.config import Config
-from tunebook.recipes.luke_squad.pretrained import describe_pretrained
+from tunebook.recipes.luke_squad.model.pretrained import describe_pretrained
+from tunebook.sources import find_source
 
 
 def test_a_tokenizer_larger_than_the_embedding(luke, job, base, tmp_path):

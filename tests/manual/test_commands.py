@@ -15,9 +15,14 @@ from PIL import Image
 
 import tunebook
 from tests.helpers import ROOT, Recipe, noise, write_lines
-from tunebook.core.cli.command import main
+from tunebook.cli.command import main
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("recipes/*/README.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "core/README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("recipes/*/README.md")),
+]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 # Each has a session of its own, or is no command.
 ELSEWHERE = (
@@ -132,7 +137,7 @@ class Reader:
         more += ["--method", "linear", "--lrs", "1e-3", "--seeds", "1"] * (verb == "compare")
         if "--cp-size" in given:  # It takes that many devices.
             verb, more = "plan", [*more, "--world-size", "8", "--device-memory-gib", "80", "--cp-size", "2"]
-        Recipe(recipe)(verb, words, more)
+        (Recipe(recipe).may_cut_off if verb == "predict" else Recipe(recipe))(verb, words, more)
 
     def run_tunebook(self, words):
         self.turn_to(self.recipe or "luke_squad")
@@ -168,8 +173,6 @@ class Reader:
             self.turn_to(named[1])
         small = {"load": "tiny", "train_iters": 2, "max_new_tokens": 8, "device": "cpu"}
         monkeypatch.setattr(tunebook, "train", lambda recipe, **settings: train(recipe, **settings | small))
-        if "runs/glm4v_moe-demo" in code:
-            self.run_recipe("glm4v_moe", [])
         exec(code, {})
 
 
@@ -182,7 +185,9 @@ def test_its_commands_run(page, tmp_path, monkeypatch):
         if language == "bash":
             for line in commands(block):
                 reader.run_line(line)
-        elif block.startswith(("import tunebook", "from pathlib")):  # The others are parts of a recipe's code.
+        elif block.startswith(
+            "import tunebook"
+        ):  # The others are parts of a recipe's code, or have a test of their own.
             reader.run_python(block, monkeypatch)
 
 
@@ -198,7 +203,7 @@ def test_its_links_lead_somewhere(page):
 @each_page
 def test_its_flags_and_sessions_exist(page):
     code = "".join(
-        path.read_text() for name in ("core", "recipes", "benchmarks") for path in ROOT.glob(f"{name}/**/*.py")
+        path.read_text() for name in ("core", "recipes", "src", "benchmarks") for path in ROOT.glob(f"{name}/**/*.py")
     )
     text = re.sub(r"(?s)```.*?```", "", page.read_text())
     foreign = {"enable_mixed_moe_lora_format", "lora_modules", "na_prob_file"}  # vLLM's and the SQuAD script's

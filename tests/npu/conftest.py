@@ -1,8 +1,8 @@
 import pytest
 
 from tests.npu import stand_ins
-from tunebook.core.hardware import ascend
-from tunebook.core.vlm import npu_fusion
+from tunebook.core import ascend
+from tunebook.vlm.kernels import npu_fusion
 
 
 @pytest.fixture(scope="session", autouse=True)

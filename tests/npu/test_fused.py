@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.helpers import (
     ROOT,
@@ -20,12 +20,11 @@ from tests.helpers import (
     write_lines,
 )
 from tests.npu import stand_ins
-from tunebook.core.cli.command import doctor
-from tunebook.core.errors import RunError
-from tunebook.core.hardware import ranks
-from tunebook.core.model.tiny import draw_tiny_weights
-from tunebook.core.training.step import TrainStep
-from tunebook.core.vlm import npu_fusion, npu_operators
+from tunebook.cli.command import doctor
+from tunebook.hardware import ranks
+from tunebook.model.tiny import draw_tiny_weights
+from tunebook.training.step import TrainStep
+from tunebook.vlm.kernels import npu_fusion, npu_operators
 
 BF16 = ["--dtype", "bf16", "--lr", 1e-5]  # larger steps would amplify any two roundings apart
 LORA = ["--lora-rank", 2, "--recompute"]
@@ -36,7 +35,7 @@ EVERYTHING_TRAINS = {"glm4v_moe": ["--no-freeze-vision-encoder", "--no-freeze-pr
 def tiny(request, tmp_path_factory):
     """A recipe and a short job for it, on a model in which the last expert of each layer gets no token."""
     name, folder = request.param, tmp_path_factory.mktemp("tiny")
-    importlib.import_module(f"tunebook.recipes.{name}.tiny").write_tiny(folder / "base")
+    importlib.import_module(f"tunebook.recipes.{name}.model.tiny").write_tiny(folder / "base")
     config = AutoConfig.from_pretrained(folder / "base")
     config.text_config.n_routed_experts = 6
     model = AutoModelForImageTextToText.from_config(config)
@@ -59,8 +58,14 @@ def tiny(request, tmp_path_factory):
     return Recipe(name), [*flags, "--global-batch-size", 4, "--micro-batch-size", 2, *EVERYTHING_TRAINS[name]]
 
 
+# For what does not depend on the model.
+mostly_one_model = pytest.mark.parametrize(
+    "tiny", ["glm4v_moe", pytest.param("deepseek_ocr2", marks=pytest.mark.scale)], indirect=True
+)
+
+
 def test_every_operator_that_the_source_names_has_a_stand_in():
-    sources = [path.read_text() for folder in ("core", "recipes") for path in (ROOT / folder).rglob("*.py")]
+    sources = [path.read_text() for folder in ("core", "recipes", "src") for path in (ROOT / folder).rglob("*.py")]
     assert set(re.findall(r"torch\.ops\.npu\.(\w+)", "".join(sources))) == set(stand_ins.STAND_INS)
     assert "transfer_to_npu" not in "".join(sources)
 
@@ -121,6 +126,7 @@ def through_the_fused_path():
     assert any(ranks.gather(stand_ins.calls["empty expert"]))
 
 
+@mostly_one_model
 def test_expert_parallelism_alone_and_with_lora_on_shared_rows(tiny, tmp_path):
     recipe, job = tiny
     variants = {"full": [], "lora": ["--lora-rank", 2]}
@@ -142,6 +148,7 @@ def test_expert_parallelism_alone_and_with_lora_on_shared_rows(tiny, tmp_path):
         ("MOST_SEGMENTS", "npu_fusion_attention", "not fusing packed attention: a micro-batch has more than 1 samples"),
     ],
 )
+@mostly_one_model
 def test_beyond_a_limit_it_falls_back_and_says_why(tiny, calls, tmp_path, monkeypatch, limit, operator, reason):
     recipe, job = tiny
     monkeypatch.setattr(npu_operators, limit, 1)
@@ -149,6 +156,7 @@ def test_beyond_a_limit_it_falls_back_and_says_why(tiny, calls, tmp_path, monkey
     assert not calls[operator] and calls["npu_rms_norm"]
 
 
+@mostly_one_model
 def test_another_activation_or_kernel_is_respected(tiny, calls, tmp_path):
     recipe, job = tiny
     base = shutil.copytree(job[1], tmp_path / "base")
@@ -160,6 +168,7 @@ def test_another_activation_or_kernel_is_respected(tiny, calls, tmp_path):
     assert not calls["npu_swiglu"] + calls["npu_fusion_attention"]
 
 
+@mostly_one_model
 def test_operators_that_do_not_suit_the_model_are_left_out(tiny, calls, tmp_path, monkeypatch):
     recipe, job = tiny
     recipe(job, "--no-fused-ops", "--save", tmp_path / "plain")
@@ -170,19 +179,13 @@ def test_operators_that_do_not_suit_the_model_are_left_out(tiny, calls, tmp_path
 
 
 @pytest.mark.parametrize(("name", "reason"), [("renamed", "has no renamed"), ("repeat_kv", "does not call repeat_kv")])
+@mostly_one_model
 def test_a_rotary_function_that_is_gone_or_unused_is_reported(tiny, calls, tmp_path, monkeypatch, name, reason):
     recipe, job = tiny
-    rotary = importlib.import_module(f"tunebook.recipes.{recipe.name}.model").PARTS.fusable.rotary
+    rotary = importlib.import_module(f"tunebook.recipes.{recipe.name}.model.parts").PARTS.fusable.rotary
     for kind in rotary:
         monkeypatch.setitem(rotary, kind, (name, npu_operators.rotary))
     assert reason in recipe(job, "--train-iters", 1, "--save", tmp_path)
-
-
-def test_a_renamed_switch_for_the_experts_is_an_error(tiny, calls, monkeypatch):
-    model = AutoModelForImageTextToText.from_pretrained(tiny[1][1])
-    monkeypatch.delattr(PreTrainedConfig, "_experts_implementation")
-    with pytest.raises(RunError, match="has no _experts_implementation"):
-        npu_fusion.attach_operators(model, npu_fusion.Fusable((), {}))
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])

@@ -15,21 +15,23 @@ from transformers import AutoModelForImageTextToText
 
 from tests.helpers import ROOT
 from tests.npu import wheel
-from tunebook.core.console import log_to_console
-from tunebook.core.data.samples import Batch, MicroBatch
+from tunebook.console import log_to_console
+from tunebook.core import ascend, device
 from tunebook.core.errors import InputError
-from tunebook.core.hardware import ascend, device, ranks
-from tunebook.core.language_settings import LanguageConfig
-from tunebook.core.mesh import Mesh
-from tunebook.core.settings import RunConfig
-from tunebook.core.training import step
-from tunebook.core.training.profiler import start_profiler
-from tunebook.core.vlm import npu_fusion
-from tunebook.core.vlm.sharding import shard
-from tunebook.core.weights.load import build_empty
-from tunebook.recipes.glm4v_moe import tower
-from tunebook.recipes.glm4v_moe.model import units
-from tunebook.recipes.glm4v_moe.tiny import tiny_config, tiny_processor
+from tunebook.data.samples import Batch, MicroBatch
+from tunebook.hardware import ranks
+from tunebook.hardware.memory import peak_memory_gib
+from tunebook.recipes.glm4v_moe.model import vision_encoder as tower
+from tunebook.recipes.glm4v_moe.model.parts import units
+from tunebook.recipes.glm4v_moe.model.tiny import tiny_config, tiny_processor
+from tunebook.settings.common import RunConfig
+from tunebook.settings.language import LanguageConfig
+from tunebook.settings.mesh import Mesh
+from tunebook.training import step
+from tunebook.training.profiler import start_profiler
+from tunebook.vlm.kernels import npu_fusion
+from tunebook.vlm.parallel.sharding import shard
+from tunebook.weights.load import build_empty
 
 CPU, NPU = torch.device("cpu"), SimpleNamespace(type="npu", index=3)
 
@@ -54,7 +56,7 @@ def test_the_set_up_calls_only_what_the_wheel_defines(torch_npu, version, tmp_pa
     assert b'name == "allow_internal_format"' in wheel.archive(version).read("torch_npu/npu/npu_config.py")
 
     torch_npu.npu.max_memory_allocated.return_value = 2**31
-    assert device.peak_memory_gib(NPU) == 2
+    assert peak_memory_gib(NPU) == 2
     torch_npu.npu.utils.is_support_inf_nan.return_value = False
     assert ascend.pop_hidden_overflow()
     start_profiler(tmp_path, NPU, 10)
@@ -192,7 +194,7 @@ def test_positions_from_the_host_are_the_stock_ones(monkeypatch):
     picture, table = tower.example_picture(model.config), model.model.visual.embeddings.position_embedding.weight
 
     def features_and_gradient():
-        features = tower.run_tower(model.model, picture)
+        features = tower.run_vision_encoder(model.model, picture)
         return features, torch.autograd.grad(features.square().sum(), table)
 
     expected = features_and_gradient()

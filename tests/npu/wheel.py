@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import yaml
 
-from tunebook.core.files import write_once
+from tunebook.cache import write_once
 
 # What scripts/venv.sh installs, and the newest.
 VERSIONS = ("2.12.0.post3", "2.14.0")

@@ -6,7 +6,7 @@ from PIL import Image
 from tests.glm4v_moe import stock
 from tests.helpers import Recipe, noise, steps, write_lines
 from tests.objectives import assert_gradients, first_gradients
-from tunebook.recipes.glm4v_moe.tiny import write_tiny
+from tunebook.recipes.glm4v_moe.model.tiny import write_tiny
 
 trl = pytest.importorskip("trl", reason="`nox -s peers` installs it")
 cpo, datasets = pytest.importorskip("trl.experimental.cpo"), pytest.importorskip("datasets")

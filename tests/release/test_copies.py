@@ -1,4 +1,4 @@
-"""A copy of a recipe of the last release runs on today's core, after the changelog's one line."""
+"""A copy of a recipe of the last release runs on today's code, after the changelog's one line."""
 
 import re
 import shutil
@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from tests.helpers import ROOT, Recipe, assert_same_training, command_line, predictions
-from tunebook.core.cli.finding import import_recipe
+from tunebook import Affects
+from tunebook.cli.finding import import_recipe
 
 OWN_FLAGS = {
     "glm4v_moe": ["--max-new-tokens", 4, "--lora-rank", 2],
@@ -25,6 +26,10 @@ def test_a_released_recipe_trains_as_todays_does(last_release, data, tmp_path, m
     subprocess.run(["bash", "-c", line], cwd=folder, check=True)
     main = import_recipe(folder).main
     assert sys.modules[main.__module__].__file__.startswith(str(folder))
+
+    released, todays = import_recipe(folder).Config, import_recipe(Recipe(name).script.parent).Config
+    assert {*released.INHERITED} == {*released.affecting(Affects.INHERITED)} == {*todays.affecting(Affects.INHERITED)}
+    assert {*released.SCORING} <= {*released.scoring()} & {*todays.scoring()}
 
     flags = ["--load", "tiny", "--data-path", data[name], "--eval-data-path", data[name], "--no-eval-first"]
     flags += ["--train-iters", 2, "--global-batch-size", 3, "--lr", 1e-3, *OWN_FLAGS[name], "--save"]

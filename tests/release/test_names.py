@@ -30,6 +30,11 @@ def released_names(release):
     return sorted((package, name) for package, name in names if name not in GONE)
 
 
+def upgraded(path):
+    """As by the changelog's line."""
+    return path.replace("tunebook.core", "tunebook")
+
+
 def signatures(names):
     """For each function, class and public method: its parameters, each with its kind and whether it is required."""
     found = {}
@@ -59,11 +64,11 @@ def test_every_released_name_takes_the_arguments_that_it_took(last_release):
     names = released_names(last_release)
     assert len(names) > 150
     code = f"import inspect, json\n{inspect.getsource(signatures)}\nprint(json.dumps(signatures({names})))"
-    before, now = ask_release(last_release, code), signatures(names)
+    before, now = ask_release(last_release, code), signatures((upgraded(module), name) for module, name in names)
     for name, old in before.items():
         if name.endswith(GONE_MEMBERS):
             continue
-        old, new = [each for each in old if each[0] != GONE_ARGUMENTS.get(name.rpartition(".")[2])], now[name]
+        old, new = [each for each in old if each[0] != GONE_ARGUMENTS.get(name.rpartition(".")[2])], now[upgraded(name)]
         positional = [[each[0] for each in version if each[1] != "KEYWORD_ONLY"] for version in (old, new)]
         assert positional[1][: len(positional[0])] == positional[0], name
         assert {each[0] for each in old} <= {each[0] for each in new}, name
@@ -82,7 +87,7 @@ def test_every_released_setting_is_there_with_its_default(last_release, recipe):
 def read_files(paths):
     from pathlib import Path
 
-    from tunebook.core.data.rows import open_rows
+    from tunebook.data.rows import open_rows
 
     opened = [open_rows(Path(path), ["text"]) for path in paths]
     return [[rows.fingerprint, *([rows.where(n), rows[n]] for n in range(len(rows)))] for rows in opened]
@@ -100,5 +105,6 @@ def test_files_give_the_rows_and_fingerprints_that_they_gave(release, tmp_path):
         (tmp_path / f"{number}.{suffix}").write_text(texts[suffix], encoding, newline=ending)
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
     paths = sorted(map(str, tmp_path.iterdir()))
-    code = f"import json\n{inspect.getsource(read_files)}\nprint(json.dumps(read_files({paths})))"
+    released = inspect.getsource(read_files).replace("tunebook.data", "tunebook.core.data")
+    code = f"import json\n{released}\nprint(json.dumps(read_files({paths})))"
     assert read_files(paths) == ask_release(release, code)

@@ -50,7 +50,8 @@ def assert_same_result(run, reference):
 @pytest.mark.parametrize("stopped", [*(f"{name}-stopped" for name in JOBS), "full-on-two-ranks"])
 def test_a_released_run_resumes(written, job, tmp_path, stopped):
     name, run = stopped.partition("-")[0], shutil.copytree(written / stopped, tmp_path / "run")
-    assert "resuming after step 2" in Recipe(JOBS[name][0])(job(name), "--save", run)
+    printed = Recipe(JOBS[name][0])(job(name), "--save", run)
+    assert "resuming after step 2" in printed and read_json(run / "args.json")["eval_set"] == 0
     assert_same_result(run, written / name)
 
 

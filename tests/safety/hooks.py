@@ -5,7 +5,7 @@ import os
 from contextlib import contextmanager
 from unittest import mock
 
-from tunebook.core.training.run import Run
+from tunebook.training.run import Run
 
 
 @contextmanager

@@ -10,8 +10,8 @@ import pytest
 
 from tests.helpers import changed_tensors, read_json, steps
 from tests.safety.hooks import after_step, before_each, saved_steps
-from tunebook.core.sources.remote import Remote
-from tunebook.core.training import bucket
+from tunebook.sources.remote import Remote
+from tunebook.training.uploads import bucket
 
 
 def names(store):

@@ -16,10 +16,10 @@ import torch.distributed.checkpoint as dcp
 from tests.helpers import assert_same_training, changed_tensors, finish, noise, read_json, steps, tensors
 from tests.safety.hooks import after_step, before_each, saved_steps
 from tests.survival import wait_until
-from tunebook.core.data.batches import Batches
-from tunebook.core.hardware import stalls
-from tunebook.core.vlm import decoding
-from tunebook.core.weights import export
+from tunebook.data.batches import Batches
+from tunebook.hardware import stalls
+from tunebook.vlm.generation import decoding
+from tunebook.weights import export
 
 
 @pytest.fixture(autouse=True)
@@ -216,8 +216,15 @@ def freezing_rank_one(action):
         yield
 
 
-@pytest.mark.parametrize(("action", "word"), [(stop_process, "Silent"), (hang, "Behind")])
-@pytest.mark.parametrize("signalled", [False, True])
+@pytest.mark.parametrize(
+    ("action", "word", "signalled"),
+    [
+        (stop_process, "Silent", False),
+        (hang, "Behind", True),
+        pytest.param(stop_process, "Silent", True, marks=pytest.mark.scale),
+        pytest.param(hang, "Behind", False, marks=pytest.mark.scale),
+    ],
+)
 def test_a_frozen_rank_is_named_and_ends_the_job(petl, tmp_path, action, word, signalled):
     log, flags = tmp_path / "log", petl.on_two_ranks(tmp_path / "run", "--stall-minutes", 30 if signalled else 0.07)
     first, frozen = petl.recipe.start_ranks(2, [flags], log, partial(freezing_rank_one, action))

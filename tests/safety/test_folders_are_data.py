@@ -11,7 +11,7 @@ import tunebook
 from tests.helpers import Recipe, edit_json, read_json, write_six_rows
 from tests.safety.hooks import contents, plant
 from tunebook.core.files import file_digest
-from tunebook.core.weights.checksums import checksum
+from tunebook.weights.checksums import checksum
 
 GLM = Recipe("glm4v_moe")
 

@@ -11,7 +11,7 @@ import pytest
 from tests.helpers import Recipe, noise, predictions, read_json, read_lines, steps
 from tests.safety.hooks import after_step, contents, saved_steps
 from tunebook.core.files import json_line, json_text
-from tunebook.core.training import save_clock
+from tunebook.training.checkpoints import clock as save_clock
 
 OCR = Recipe("deepseek_ocr2")
 

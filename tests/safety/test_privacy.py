@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers import edit_json, read_json
 from tests.safety.hooks import contents, plant
-from tunebook.core.console import without_secrets
+from tunebook.console import without_secrets
 
 BASE_KEY = "base_model_name_or_path"
 EXPORTS = {
@@ -23,9 +23,7 @@ EXPORTS = {
 def test_the_only_path_in_an_export_is_an_adapters_base(jobs, tmp_path, monkeypatch, name):
     job, run, tracked = jobs(name), tmp_path / "run", {}
     tracker = SimpleNamespace(log=lambda *_, **__: None, finish=lambda: None)
-    monkeypatch.setattr(
-        "tunebook.core.training.run.start_trackers", lambda *given: tracked.update(given[2]) or [tracker]
-    )
+    monkeypatch.setattr("tunebook.training.run.start_trackers", lambda *given: tracked.update(given[2]) or [tracker])
     flags = [*job.scored, "--train-iters", 2, "--data-dir", job.data.parent, "--pre-command", "true PRIVATE"]
     flags += ["--lora-rank", 2, "--system", "In confidence"] * (name == "glm4v_moe")
     job(run, flags, "--stop-at-step", 1)
@@ -109,7 +107,7 @@ def test_a_url_given_as_a_path_keeps_its_secrets(glm, tmp_path, flag):
 
 
 def test_the_report_and_the_record_hide_a_fetched_urls_query(glm, tmp_path, monkeypatch):
-    monkeypatch.setattr("tunebook.core.cli.staging.fetch", lambda url: glm.data.parent)
+    monkeypatch.setattr("tunebook.cli.staging.fetch", lambda url: glm.data.parent)
     printed = glm(tmp_path / "run", "--data-url", "http://127.0.0.1/data/?auth=SECRET", "--train-iters", 1)
     assert "http://127.0.0.1/data/?***" in (tmp_path / "run/report.html").read_text()
     assert not any(b"SECRET" in content for content in [printed.encode(), *contents(tmp_path / "run").values()])

@@ -9,7 +9,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import tunebook
 from tests.helpers import edit_json, noise, read_json, read_lines, write_lines
 from tests.safety.hooks import contents
-from tunebook.recipes.glm4v_moe.turns import split_reasoning
+from tunebook.conversations.answers import split_reasoning
 
 SYSTEM = 'See https://shop.example/find?keyword=a, "{{ x }}" -%}\n{#- End. -#}\n\\ \U0001f600'
 
@@ -87,7 +87,8 @@ def test_a_server_sets_the_reasoning_apart_as_predict_does(glm_export, written):
 
 @pytest.fixture(scope="module")
 def glm_export(tmp_path_factory):
-    from tunebook.recipes.glm4v_moe import config, serving, tiny
+    from tunebook.recipes.glm4v_moe import config
+    from tunebook.recipes.glm4v_moe.model import serving, tiny
 
     (processor := tiny.tiny_processor()).save_pretrained(folder := tmp_path_factory.mktemp("processor"))
     serving.write_run_settings(folder, processor, config.Config())

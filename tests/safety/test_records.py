@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from tests.helpers import read_json, read_lines, steps, write_lines
 from tests.safety.hooks import contents
-from tunebook.core.sources import Source, fingerprints
+from tunebook.sources import Source, fingerprints
 
 
 def loss_of(job, model, folder, *flags):
@@ -92,7 +92,7 @@ def test_a_tracker_that_drops_earlier_steps_gets_the_final_scores(glm, tmp_path,
         seen.append((step, values))
 
     tracker = SimpleNamespace(log=log, finish=lambda: None)
-    monkeypatch.setattr("tunebook.core.training.run.start_trackers", lambda *_: [tracker])
+    monkeypatch.setattr("tunebook.training.run.start_trackers", lambda *_: [tracker])
     glm(tmp_path / "run", glm.scored, "--eval-interval", 1, "--export-best", "exact_match", "--train-iters", 3)
     assert seen[-1][1]["final/step"] == 1
     assert seen[-1][1]["final/loss"] == read_json(tmp_path / "run/eval.json")["loss"]

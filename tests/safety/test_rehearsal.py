@@ -11,9 +11,9 @@ def test_what_would_break_the_export_shows_before_the_first_step(jobs, name, tmp
     # Where each recipe's export writes one of its side files.
     places = {
         "glm4v_moe": "tunebook.recipes.glm4v_moe.export.copy_model_files",
-        "luke_squad": "tunebook.recipes.luke_squad.tokenizing.write_json",
+        "luke_squad": "tunebook.recipes.luke_squad.model.tokenizing.write_json",
     }
-    monkeypatch.setattr(places.get(name, "tunebook.core.weights.export.write_json"), refuse)
+    monkeypatch.setattr(places.get(name, "tunebook.weights.export.write_json"), refuse)
     printed = jobs(name)(tmp_path / "run", status=1)
     assert "the export would fail after training: No space left" in printed
     assert "step 1/" not in printed and not (tmp_path / "run/metrics.jsonl").exists()

@@ -11,8 +11,8 @@ import pytest
 
 import tunebook
 from tests.helpers import ROOT, Recipe, read_json, read_lines, write_lines, write_six_rows
-from tunebook.core.cli.command import main
-from tunebook.core.training import Run
+from tunebook.cli.command import main
+from tunebook.training import Run
 
 RECIPES = ("glm4v_moe", "deepseek_ocr2", "luke_squad", "vision_petl")
 HOSTILE = "<script>alert(1)</script>"
@@ -67,7 +67,9 @@ def test_headline_scores_have_intervals(trained):
         assert low - 1e-9 <= scores[score] <= high + 1e-9
         assert f"{score} {scores[score]:.4g} [{low:.4g}, {high:.4g}]" in printed and f"[{low:.4g}, {high:.4g}]" in page
     assert all(0 < row["confidence"] <= 1 for row in read_lines(run / "predictions.jsonl"))
-    assert all(title in page for title in ("Gradient norm", "Peak memory", "accepted without review", "Held-out"))
+    assert all(title in page for title in ("Gradient norm", "Peak memory", "accepted without review", "tokens_per_s"))
+    # Two points are no curve. The vision recipe evaluates after each epoch.
+    assert ("Held-out" in page) == (name == "vision_petl")
     if name in RECIPES[:2]:
         assert re.search(r"<b>\d\.png \(id \d\)", page) and "<dt>before training</dt>" in page
 
@@ -162,7 +164,17 @@ def test_diff_refuses_what_it_cannot_compare(score, tmp_path):
     (whole / "predictions.jsonl").write_text("{}\n")
     assert "does not go with" in diff(whole, whole, status=2)
     (whole / "sample_scores.json").unlink()
-    assert "version 0.1.0" in diff(whole, whole, status=2)
+    assert "has no sample_scores.json" in diff(whole, whole, status=2)
+
+
+def test_the_report_has_its_scores_in_order_and_a_curve_for_every_number(data, tmp_path):
+    Recipe("glm4v_moe")(job("glm4v_moe", data), "--eval-interval", 2, "--save", tmp_path)
+    page, lines = (tmp_path / "report.html").read_text(), read_lines(tmp_path / "metrics.jsonl")
+    assert "<th>before</th><th>step 2</th><th>step 4</th>" in page
+    numbers = {name for line in lines for name in line} - {"step", "intervals"}
+    curves = re.findall(r'aria-label="(.*) by step"', page)
+    assert len(curves) == len(numbers) and {"experts_idle", "Held-out cap_rate"} < {*curves}
+    assert '<input type="checkbox" hidden><img' in page and ":checked + img" in page
 
 
 def test_the_report_is_there_during_the_run_and_the_start_survives_a_move(data, tmp_path):

@@ -10,11 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from tests.helpers import changed_tensors, edit_json, noise, read_json, read_lines, tensors, write_lines
 from tests.safety.hooks import saved_steps
-from tunebook.core import RunConfig
-from tunebook.core.data import Reader, find_media, media_digest, open_training, survey
-from tunebook.core.weights.rounding import round_stochastically
+from tunebook import RunConfig
+from tunebook.data import Reader, find_media, media_digest, open_training, survey
 from tunebook.recipes.glm4v_moe import trainer
-from tunebook.recipes.glm4v_moe.tiny import write_tiny
+from tunebook.recipes.glm4v_moe.model.tiny import write_tiny
+from tunebook.weights.rounding import round_stochastically
 
 NO_SCORES = "No scores are recorded"
 
@@ -118,6 +118,13 @@ def test_nan_is_never_the_best(glm, tmp_path, monkeypatch, losses, best):
         assert "chosen for its `loss` on the same samples" in card_of(tmp_path / "run/export")
     else:
         assert "no step has a finite loss" in printed and saved_steps(tmp_path / "run") == [4]
+
+
+def test_a_stop_adds_no_step_to_choose_from(glm, tmp_path):
+    flags = [*glm.scored, "--export-best", "loss", "--eval-interval", 2, "--train-iters", 4, "--no-eval-first"]
+    glm(tmp_path / "run", flags, "--stop-at-step", 1)
+    glm(tmp_path / "run", flags)
+    assert [line["step"] for line in read_lines(tmp_path / "run/metrics.jsonl") if "eval/loss" in line] == [2, 4]
 
 
 def test_export_best_that_comes_too_late_stops_before_training(glm, tmp_path):

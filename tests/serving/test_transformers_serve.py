@@ -94,9 +94,9 @@ def test_a_moved_export_answers_real_questions_as_predict_does(real_data, tmp_pa
         "--data-path",
         data / "train.jsonl",
         "--lr",
-        3e-3,
+        5e-3,
         "--train-iters",
-        60,
+        400,
     ]
     GLM(flags, shaping, "--train-part", "lm_head", "--save", tmp_path / "run")
     GLM("export", "--load", tmp_path / "run", "--merge")

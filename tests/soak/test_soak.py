@@ -20,10 +20,11 @@ import torch.distributed.checkpoint as dcp
 from tests.helpers import Recipe, changed_tensors, steps, write_six_rows
 from tests.safety.hooks import before_each, plant, saved_steps
 from tests.store import serving_s3
-from tunebook.core.sources import remote
-from tunebook.core.training import bucket, evaluation
-from tunebook.core.training.step import TrainStep
-from tunebook.core.weights import export
+from tunebook.sources import remote
+from tunebook.training import evaluation_pass
+from tunebook.training.step import TrainStep
+from tunebook.training.uploads import bucket
+from tunebook.weights import export
 
 EVENTS_PER_JOB = 40
 JOBS = {
@@ -37,7 +38,7 @@ JOBS = {
 PHASES = {
     "training": (TrainStep, "__call__", 3),
     "saving": (dcp, "save", 2),
-    "evaluating": (evaluation, "holding_weights", 1),
+    "evaluating": (evaluation_pass, "holding_weights", 1),
     "exporting": (export, "export_folder", 1),
     "uploading": (remote.Remote, "upload", 12),
 }

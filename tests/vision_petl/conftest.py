@@ -2,8 +2,8 @@ import pytest
 from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
 
 from tests.helpers import Recipe, noise
-from tunebook.core.model.tiny import draw_tiny_weights
-from tunebook.recipes.vision_petl.tiny import write_tiny
+from tunebook.model.tiny import draw_tiny_weights
+from tunebook.recipes.vision_petl.model.tiny import write_tiny
 
 
 @pytest.fixture(scope="session")

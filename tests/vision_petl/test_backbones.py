@@ -11,14 +11,14 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoModelFor
 
 import tunebook
 from tests.helpers import assert_same_training, read_json, tensors
-from tunebook.core.sources import find_source
-from tunebook.recipes.vision_petl.backbone import Backbone
 from tunebook.recipes.vision_petl.classifier import Classifier
 from tunebook.recipes.vision_petl.config import Config
 from tunebook.recipes.vision_petl.data import Preprocessor
 from tunebook.recipes.vision_petl.freeze import freeze
-from tunebook.recipes.vision_petl.methods import METHODS, choose_methods
-from tunebook.recipes.vision_petl.model import load_model
+from tunebook.recipes.vision_petl.model.backbone import Backbone
+from tunebook.recipes.vision_petl.model.loading import load_model
+from tunebook.recipes.vision_petl.model.methods import METHODS, choose_methods
+from tunebook.sources import find_source
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
 VISION = SIZES | {"image_size": 32, "patch_size": 8}
@@ -310,7 +310,7 @@ def test_onnx_gives_the_same_logits(petl, job, bases, backbones, photos, tmp_pat
     ],
 )
 def test_real_backbones_learn_shapes(petl, tmp_path, name, method, head_lr):
-    from tunebook.recipes.vision_petl.demo import write_data
+    from tunebook.recipes.vision_petl.verbs.demo import write_data
 
     write_data(tmp_path / "shapes")
     flags = ["--load", name, "--method", method, "--image-size", 112, "--epochs", 5, "--global-batch-size", 8]

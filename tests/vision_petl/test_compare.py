@@ -2,7 +2,7 @@ import pytest
 from scipy import stats
 
 from tests.helpers import noise, read_json, read_lines
-from tunebook.recipes.vision_petl import compare
+from tunebook.recipes.vision_petl.verbs import compare
 
 
 def test_rates_are_chosen_without_the_test_set_and_seeds_share_their_pictures(petl, bases, tmp_path, monkeypatch):

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from tests.helpers import noise, read_json, read_lines, write_lines
-from tunebook.core.sources.models import find_source
 from tunebook.recipes.vision_petl.classifier import Classifier
 from tunebook.recipes.vision_petl.config import Config
 from tunebook.recipes.vision_petl.data import Preprocessor, open_splits
 from tunebook.recipes.vision_petl.evaluate import score
+from tunebook.sources.models import find_source
 
 
 def splits(bases, path, **settings):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.devices import assert_accelerator_follows_cpu, assert_nothing_is_read_back
-from tunebook.recipes.vision_petl.backbone import load_backbone
+from tunebook.recipes.vision_petl.model.backbone import load_backbone
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,15 @@ import torch
 from PIL import Image
 
 from tests.helpers import figures, noise, read_json, read_lines, steps, write_lines
-from tunebook.core import InputError, digest, seeded
-from tunebook.core.cli.parse import parse
+from tunebook import InputError, digest, seeded
+from tunebook.cli.parse import parse
 from tunebook.core.files import file_digest
-from tunebook.core.sources import find_source
-from tunebook.recipes.vision_petl import compare
 from tunebook.recipes.vision_petl.classifier import Classifier
 from tunebook.recipes.vision_petl.config import Config
 from tunebook.recipes.vision_petl.data import Preprocessor, open_splits
-from tunebook.recipes.vision_petl.splits import choose_pictures
+from tunebook.recipes.vision_petl.inputs.splits import choose_images
+from tunebook.recipes.vision_petl.verbs import compare
+from tunebook.sources import find_source
 
 
 def write(root, entries):
@@ -34,7 +34,7 @@ def table(root, labels):
 
 def chosen(path, **settings):
     """Each side as `picture:label`."""
-    *sides, _ = choose_pictures(Config(data_path=path, **{"val_ratio": 0} | settings))
+    *sides, _ = choose_images(Config(data_path=path, **{"val_ratio": 0} | settings))
     pictures = [[side.records[index] for index in range(len(side.records))] if side else [] for side in sides]
     return [" ".join(f"{picture.media.stem}:{picture.label}" for picture in side) for side in pictures]
 
@@ -140,12 +140,12 @@ def test_the_samples_and_the_fingerprint_are_those_of_stored_runs(bases, tmp_pat
 
 def test_validation_takes_a_fifth_of_each_class_also_beside_a_test_set(tmp_path):
     data = table(tmp_path, "abcdefgh" * 5)
-    _, held_out, classes = choose_pictures(Config(data_path=data, eval_data_path=data, validate=True))
+    _, held_out, classes = choose_images(Config(data_path=data, eval_data_path=data, validate=True))
     assert held_out.counts() == dict.fromkeys(classes, 1)
 
 
 def test_a_quick_trial_may_miss_a_class(tmp_path):
-    training, held_out, classes = choose_pictures(Config(data_path=table(tmp_path, "abcdefgh" * 3), max_samples=2))
+    training, held_out, classes = choose_images(Config(data_path=table(tmp_path, "abcdefgh" * 3), max_samples=2))
     assert {side.records[index].label for side in (training, held_out) for index in range(2)} == set(classes)
 
 

@@ -13,10 +13,10 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 import tunebook
 from tests.helpers import assert_same_training, noise, read_json, read_lines, steps, write_lines
-from tunebook.core.sources import find_source
 from tunebook.recipes.vision_petl.classifier import Classifier
 from tunebook.recipes.vision_petl.config import Config
 from tunebook.recipes.vision_petl.data import Preprocessor, open_splits
+from tunebook.sources import find_source
 
 CLASSES = ["dent", "rust", "scratch"]
 LABELS = [["dent"], ["dent", "scratch"], [], ["rust", "scratch"], ["scratch"], ["dent", "rust", "scratch"], ["scratch"]]

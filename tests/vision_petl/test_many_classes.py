@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from tests.helpers import read_json
-from tunebook.core.training import Confusion
-from tunebook.core.training.report.page import _most_confused
 from tunebook.recipes.vision_petl.evaluate import _rank, score
+from tunebook.training import Confusion
+from tunebook.training.report import _most_confused
 
 
 def scored(count, samples):

@@ -23,24 +23,26 @@ from tests.helpers import (
     steps,
     tensors,
 )
-from tunebook.core.model.parameters import count_parameters
-from tunebook.core.sources.models import find_source
-from tunebook.core.weights.overlays import CheckpointReader, stored_name
+from tunebook.model.parameters import count_parameters
 from tunebook.recipes.vision_petl import trainer
-from tunebook.recipes.vision_petl.backbone import Backbone
-from tunebook.recipes.vision_petl.class_token import skip_unread_tokens
 from tunebook.recipes.vision_petl.classifier import Classifier
 from tunebook.recipes.vision_petl.config import Config
 from tunebook.recipes.vision_petl.freeze import GROUPS, freeze
-from tunebook.recipes.vision_petl.methods import METHODS, attach, choose_methods
-from tunebook.recipes.vision_petl.model import load_model
+from tunebook.recipes.vision_petl.model.backbone import Backbone
+from tunebook.recipes.vision_petl.model.class_token import skip_unread_tokens
+from tunebook.recipes.vision_petl.model.loading import load_model
+from tunebook.recipes.vision_petl.model.methods import METHODS, attach, choose_methods
+from tunebook.sources.models import find_source
+from tunebook.weights.overlays import CheckpointReader, stored_name
 
 ARCHITECTURES = ["vit", "dinov2"]
 MERGEABLE = ["linear", "full", "bitfit", "lora", "ssf", "lora+ssf+bitfit"]
 ENTRIES = [*METHODS, "lora+ssf+bitfit", "lora:2,0,4+adapter:3+prompt+prompt-shallow+side"]
-CASES = [(architecture, entry) for architecture in ARCHITECTURES for entry in ENTRIES] + [
-    ("dinov2-swiglu", "lora+ssf+bitfit")
-]
+GRID = [(architecture, entry) for entry in ENTRIES for architecture in ARCHITECTURES]
+# Each method on one architecture, in turns. `scale` takes the other.
+DIAGONAL = [(ARCHITECTURES[(number - ENTRIES.index("utuning")) % 2], entry) for number, entry in enumerate(ENTRIES)]
+CASES = [*DIAGONAL, ("dinov2-swiglu", "lora+ssf+bitfit")]
+OTHER_CASES = [case for case in GRID if case not in CASES]
 # Softmax ignores a shift of all keys, and nothing masks patches.
 NO_GRADIENT = re.compile(r"k_proj(\.bias|\.shift)|mask_token")
 
@@ -133,11 +135,10 @@ def test_a_prefix_equals_extra_tokens_that_only_give_keys_and_values(bases, atte
     )
 
 
-@pytest.fixture(scope="module")
-def runs(petl, job, bases, tmp_path_factory):
+def train_each(petl, job, bases, folder, cases):
     """Each case in one process, with the model as it was before and after, and on two ranks."""
-    folder, models, on_two = tmp_path_factory.mktemp("runs"), {}, []
-    for number, case in enumerate(CASES):
+    models, on_two = {}, []
+    for number, case in enumerate(cases):
 
         def load_and_keep(*arguments, case=case):
             loaded = load_model(*arguments)
@@ -154,8 +155,13 @@ def runs(petl, job, bases, tmp_path_factory):
         )
     petl.on_ranks(2, *on_two)
     return {
-        case: (folder / f"one-{number}", folder / f"two-{number}", *models[case]) for number, case in enumerate(CASES)
+        case: (folder / f"one-{number}", folder / f"two-{number}", *models[case]) for number, case in enumerate(cases)
     }
+
+
+@pytest.fixture(scope="module")
+def runs(petl, job, bases, tmp_path_factory):
+    return train_each(petl, job, bases, tmp_path_factory.mktemp("runs"), CASES)
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
@@ -192,6 +198,15 @@ class TestEveryMethod:
         assert not any(report.values()) and merged.config.id2label[2] == "émeu bird"
         torch.testing.assert_close(merged(**pixels).logits, expected, atol=1e-5, rtol=0)
         torch.testing.assert_close(Classifier(run / "merged", "cpu").logits(paths), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.scale
+def test_every_method_on_the_other_architecture(petl, job, bases, photos, tmp_path):
+    runs, checks = train_each(petl, job, bases, tmp_path, OTHER_CASES), TestEveryMethod()
+    for case in OTHER_CASES:
+        checks.test_trainable_tensors_move_and_frozen_ones_do_not(runs, case)
+        checks.test_two_ranks_match_one(runs, case)
+        checks.test_reloading_and_merging_keep_the_logits(petl, runs, bases, photos, case)
 
 
 def test_resuming_with_augmentation_and_workers_is_exact(petl, job, runs, tmp_path):

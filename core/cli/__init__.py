@@ -1,5 +1,0 @@
-"""From a command line to a running job. Nothing here imports torch before the flags are parsed."""
-
-from tunebook.core.cli.entry import run_recipe, show_command
-
-__all__ = ["run_recipe", "show_command"]

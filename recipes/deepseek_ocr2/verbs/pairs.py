@@ -1,0 +1,66 @@
+"""The `pairs` verb."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rapidfuzz.distance import Levenshtein
+
+from tunebook import InputError, log
+from tunebook.data import Media, Row, find_media, media_digest
+from tunebook.documents import Normalisation, loop_ends, loops
+from tunebook.sources import resolve_source
+from tunebook.vlm import Miner, Output, generate, mine_pairs
+
+from ..config import Config
+from ..data import Pages, make_encoder
+from ..inputs.pages import Page
+from ..inputs.reader import page_reader
+from ..model.generation import PageReader
+from ..model.parts import load_model
+from ..model.source import load_processor
+from ..model.tiny import write_tiny
+
+
+def badness(page: Page, output: Output, *, normalise: Normalisation) -> float:
+    """The measure: the normalised edit distance, from 0 to 1, and 1 more for a loop."""
+    text, reference = normalise(output.text), normalise(page.text or "")
+    if not output.stopped:  # What the length cap kept it from writing is no mistake.
+        reference = reference[: len(text)].rstrip()
+    return Levenshtein.normalized_distance(text, reference) + loops(output.text, page.text or "")
+
+
+def as_pair(page: Page, output: Output, name: Callable[[Media], Any], *, dpi: float) -> Row:
+    """A loop is cut where it has become one. Its further repeats would outweigh the tokens that led into it."""
+    end = min(loop_ends(output.text, page.text or ""), default=None)
+    images, document = page.images, page.document
+    if page.cut:  # The line becomes an image of its own, which still belongs to its page.
+        images = [find_media(image, Path()) for image in page.load_images(dpi)]
+        document = document or media_digest(page.images[0])
+    row = {"images": [*map(name, images)], "prompt": page.prompt, "text": page.text, "rejected": output.text[:end]}
+    return row | {"rejected_is_cut": end is not None or not output.stopped} | ({"doc_id": document} if document else {})
+
+
+def run_pairs(config: Config) -> None:
+    if config.images:
+        raise InputError("pairs needs texts to compare with, so it takes --data-path and not --images")
+    if config.no_repeat_ngram_size:
+        log.warning("`pairs` lets loops happen, so it does not use --no-repeat-ngram-size")
+    source = resolve_source(config, write_tiny)
+    processor = load_processor(config, source)
+    encoder, normalise = (
+        make_encoder(processor),
+        Normalisation(config.unicode_form, config.fold_case, config.fold_whitespace),
+    )
+    watch = PageReader(encoder, config).is_stuck
+    miner = Miner(
+        reader=page_reader(config),
+        make_dataset=partial(Pages, processor=processor, config=config, training=False),
+        load_model=lambda dataset: load_model(config, source, processor, training=False, data=(None, dataset)),
+        generate=partial(generate, stop_tokens=[processor.tokenizer.eos_token_id], watch=watch),
+        decode=encoder.decode,
+        badness=partial(badness, normalise=normalise),
+        as_pair=partial(as_pair, dpi=config.dpi),
+    )
+    mine_pairs(miner, config, source)

@@ -1,0 +1,1 @@
+"""The model: its parts, its patches, loading it, and the tiny one."""

@@ -1,0 +1,1 @@
+"""The other verbs, the demo and the export's card."""

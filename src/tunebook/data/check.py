@@ -1,0 +1,133 @@
+"""The `check` verb: reads all the data as training would, and loads no weights."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from tunebook.console import USERS_TEXT, track
+from tunebook.core.errors import BadRow, InputError, first_few, log
+from tunebook.data.dataset import Dataset
+from tunebook.data.images import Media, load_image
+from tunebook.data.samples import S
+from tunebook.data.selection import Selection
+from tunebook.data.survey import share_key
+from tunebook.settings.common import DataSettings
+
+C = TypeVar("C", bound=DataSettings)
+
+SAMPLES_SHOWN = 3
+NEARLY_BLACK, BLANK_RANGE = 24, 4  # of 255
+SUPERVISED_MARKS = "⟦⟧"
+
+
+class Inspectable(Dataset[S], Protocol[S]):
+    # The rows that were refused when the file was opened.
+    problems: list[str]
+
+    def show(self, sample: S) -> str:
+        """The sample as text, with what is supervised between `SUPERVISED_MARKS`."""
+
+    def identify(self, index: int) -> tuple[str, str]:
+        """The sample's id, and a digest of what the model is asked."""
+
+
+def collecting(config: C) -> C:
+    """For `check`: the data neither stops at its bad rows nor skips them, and keeps them in `problems`."""
+    return dataclasses.replace(config, on_bad_row="collect")  # type: ignore[arg-type]
+
+
+def check_records(datasets: Sequence[Any], warnings_of: Callable[[Any, Any], Iterable[str]] = lambda *_: ()) -> None:
+    """`check` for `Inspectable` datasets whose `records` come from a `Reader`: for training, then for evaluation.
+
+    Open them with `collecting(config)`. `warnings_of` a dataset and a sample gives words to follow "a sample".
+    """
+    problems: list[str] = []
+    contents, shares = [], []
+    for dataset in datasets:
+        problems += dataset.problems
+        names = dataset.records.sources.names
+        title = dataset.records.path if len(dataset.records.shares) == 1 else Path(" + ".join(names))
+        contents.append(_inspect(dataset, title, problems, partial(warnings_of, dataset)))
+        shares.append(_look_at_shares(dataset.records))
+    if len(datasets) == 2:
+        _warn_of_repeats(*contents)
+        if leaks := {index: None for key, indices in shares[1].items() if key in shares[0] for index in indices}:
+            places = first_few([*map(datasets[1].records.where, sorted(leaks)[:6])], 3)
+            log.warning(
+                "%d evaluation row(s) share an image or a passage with the training data: %s",
+                len(leaks),
+                places.partition(" and ")[0],
+            )
+    _conclude(problems)
+
+
+def _look_at_shares(records: Selection[Any]) -> dict[int, list[int]]:
+    """Warns of images with nothing on them. Returns the records that hold each image or passage."""
+    holders: dict[int, list[int]] = {}
+    dull: dict[str, list[str]] = {}
+    for index in track(range(len(records)), "looking at images and passages", len(records)):
+        for shared in records.shares[0].file.reader.shares(records[index]):
+            is_new = (key := share_key(shared)) not in holders
+            holders.setdefault(key, []).append(index)
+            if is_new and not isinstance(shared, str) and (fault := _dullness(shared)):
+                dull.setdefault(fault, []).append(records.where(index) if isinstance(shared, bytes) else str(shared))
+    for fault, names in dull.items():
+        log.warning("%d image(s) are %s: %s", len(names), fault, first_few(names))
+    return holders
+
+
+def _dullness(media: Media) -> str | None:
+    with suppress(BadRow):  # It is a video, or is listed as a bad row.
+        darkest, brightest = np.array(load_image(media).getextrema()).T
+        if brightest.max() <= NEARLY_BLACK:
+            return "nearly black"
+        if (brightest - darkest).max() <= BLANK_RANGE:
+            return "blank"
+    return None
+
+
+def _warn_of_repeats(training: dict[str, str], evaluation: dict[str, str]) -> None:
+    if shared := [name for key, name in evaluation.items() if key in training]:
+        log.warning("%d evaluation sample(s) are in the training data too: %s", len(shared), first_few(shared))
+
+
+def _conclude(problems: list[str]) -> None:
+    if problems := list(dict.fromkeys(problems)):
+        raise InputError("\n".join([f"{len(problems)} bad row(s)", *problems]))
+    log.info("no bad rows")
+
+
+def _inspect(
+    dataset: Inspectable[Any], path: Path, problems: list[str], warnings_of: Callable[[Any], Iterable[str]]
+) -> dict[str, str]:
+    """Logs a summary, adds to `problems`, and returns the samples' ids by digest."""
+    lengths, shown, notes, ids = [], list[str](), Counter[str](), {}
+    for index in track(range(len(dataset)), f"reading {path.name}", len(dataset)):
+        try:
+            sample = dataset.load(index, 0)
+        except BadRow as error:
+            problems.append(str(error))
+            continue
+        lengths.append(sample.tokens + sample.cut_tokens)
+        notes.update([*sample.notes, *warnings_of(sample)])
+        name, key = dataset.identify(index)
+        ids[key] = name
+        if len(shown) < SAMPLES_SHOWN:
+            shown.append(f"--- {name}\n{dataset.show(sample)}")
+
+    log.info("%s: %d usable sample(s)", path, len(lengths))
+    if any(lengths):
+        figures = np.percentile(lengths, [0, 50, 90, 99, 100], method="higher")
+        log.info("tokens per sample: least %d, median %d, 90%% %d, 99%% %d, most %d", *figures)
+    for note, count in notes.items():
+        log.warning("%d time(s), a sample %s", count, note)
+    if shown:
+        text = "\n".join(shown)
+        log.info("the first samples, with what is supervised in %s:\n%s", SUPERVISED_MARKS, text, extra=USERS_TEXT)
+    return ids

@@ -1,0 +1,136 @@
+"""The outputs of a frozen vision encoder or backbone, kept on disk."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Generic
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from tunebook.cache import cache_folder
+from tunebook.console import track
+from tunebook.core.errors import log
+from tunebook.core.files import digest
+from tunebook.data.batches import AllSkipped, evaluation_batches, training_limits
+from tunebook.data.samples import MicroBatch, S
+from tunebook.hardware import ranks
+from tunebook.settings.common import BatchSettings
+
+VERSION = 1
+
+Entry = dict[str, torch.Tensor]
+
+
+class FeatureCache:
+    """One file per input, named by a digest of its content, in a folder for each `key`.
+
+    `key` must cover all else that the features depend on. All folders together stay within `limit_gib`.
+    """
+
+    def __init__(self, key: Sequence[object], limit_gib: float) -> None:
+        self._folder = cache_folder() / "features" / digest(VERSION, version("transformers"), *key)
+        self._limit_bytes = int(limit_gib * 2**30)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._folder.touch()
+
+    def _path(self, content: str) -> Path:
+        return self._folder / content[:2] / f"{content}.safetensors"
+
+    def get(self, content: str) -> Entry | None:
+        """A miss is always possible: the limit may be reached, or another node's disk may hold the entry."""
+        try:
+            return dict(load(self._path(content).read_bytes()))
+        except (FileNotFoundError, SafetensorError):
+            return None
+
+    def fill(
+        self,
+        rows: int,
+        contents_of: Callable[[int], Sequence[str]],
+        load_input: Callable[[int, int], S],
+        compute: Callable[[MicroBatch[S]], Iterable[Entry]],
+        config: BatchSettings,
+    ) -> None:
+        """Computes what is absent. `load_input` takes a row and a position in its contents. Every rank must call."""
+        mine = range(ranks.rank(), rows, ranks.world_size())
+        found = {
+            content: (row, position)
+            for row in track(mine, "looking for cached features", len(mine))
+            for position, content in enumerate(contents_of(row))
+            if not self._path(content).is_file()
+        }
+        absent = sorted({key: place for part in ranks.gather(found) for key, place in part.items()}.items())
+        if not absent:
+            log.info("the features are already in %s", self._folder)
+            return
+        log.info("caching the features of %d file(s) in %s", len(absent), self._folder)
+        space = _Space(self._folder, self._limit_bytes)
+        inputs = _Absent([place for _, place in absent], load_input)
+        # As many at a time as in training, so that filling needs no more memory.
+        limits = training_limits(config)
+        limits = replace(limits, samples=min(limits.samples, config.global_batch_size // ranks.world_size() or 1))
+        with suppress(AllSkipped):
+            for micro_batch in evaluation_batches(inputs, config, "caching features", limits, alone=True):
+                pairs = zip(micro_batch.samples, compute(micro_batch), strict=False)
+                if not all(ranks.gather(all(self._put(absent[s.index][0], entry, space) for s, entry in pairs))):
+                    log.warning("the features exceed --cache-gib, so the rest are computed at each use")
+                    break
+        ranks.barrier()
+
+    def _put(self, content: str, entry: Entry, space: "_Space") -> bool:
+        data = save({name: value.detach().cpu().contiguous() for name, value in entry.items()})
+        # Each rank keeps to its share.
+        if not space.claim(len(data) * ranks.world_size()):
+            return False
+        path = self._path(content)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.urandom(4).hex()}.partial")
+        partial.write_bytes(data)
+        partial.replace(path)
+        return True
+
+
+@dataclass
+class _Absent(Generic[S]):
+    places: list[tuple[int, int]]
+    load_input: Callable[[int, int], S]
+    fingerprint: str = ""
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def cost(self, index: int) -> int:
+        return 1
+
+    def load(self, index: int, epoch: int) -> S:
+        return replace(self.load_input(*self.places[index]), index=index)
+
+
+class _Space:
+    def __init__(self, folder: Path, limit_bytes: int) -> None:
+        others = sorted(set(folder.parent.iterdir()) - {folder}, key=lambda other: other.stat().st_mtime)
+        self._others = {other: _size(other) for other in others}
+        self._own_bytes, self._limit_bytes = _size(folder), limit_bytes
+        ranks.barrier()  # before any rank changes what the others are measuring
+
+    def claim(self, needed_bytes: int) -> bool:
+        """Evicts other folders, least recently opened first. False if this one would exceed the limit on its own."""
+        if self._own_bytes + needed_bytes > self._limit_bytes:
+            return False
+        self._own_bytes += needed_bytes
+        while self._own_bytes + sum(self._others.values()) > self._limit_bytes:
+            oldest = next(iter(self._others))
+            log.info("removing the cached features in %s to stay under the size limit", oldest)
+            shutil.rmtree(oldest, ignore_errors=True)
+            del self._others[oldest]
+        return True
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*/*.safetensors"))

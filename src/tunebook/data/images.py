@@ -1,0 +1,294 @@
+"""Finds and decodes users' images."""
+
+import base64
+import binascii
+import hashlib
+import io
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from tunebook.core.errors import BadRow
+from tunebook.data.formats import pdf_tiff
+from tunebook.data.formats.pdf_tiff import DocumentPage
+
+MAX_PIXELS = 150_000_000  # an A3 page at 600 dpi has 70 million
+DEFAULT_DPI = 144.0
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"),
+    *(".heic", ".heif"),
+)
+HEIC_MARK = re.compile(rb"....ftyp(hei|hev|mif1|msf1)(?!.{0,24}avif)", re.DOTALL)
+STRAY_NAMES = ("thumbs.db", "desktop.ini", "__macosx")
+OTHER_KINDS = {
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "an office document or an archive",
+    rb"....ftyp": "a video",
+    rb".{128}DICM": "a DICOM file",
+    rb".*<svg": "an SVG drawing",
+    rb"\xff\x0a|....JXL ": "a JPEG XL image",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"AT&TFORM": "a DjVu document",
+    rb"II\*\0|MM\0\*": "a TIFF with unusual samples, or a camera's raw file",
+    rb"version https://git-lfs": "only a Git LFS pointer (run `git lfs pull`)",
+}
+QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
+PAGE_SUFFIX = re.compile(r"(.+\.(?:pdf|tiff?))#page=(\d{1,9})", re.IGNORECASE)
+
+# A file, the bytes of one that a row embeds, or a page of either.
+Media = Path | bytes | DocumentPage
+
+
+class MissingMedia(BadRow):
+    pass
+
+
+_missing_allowed = ContextVar("missing_allowed", default=False)
+
+
+@contextmanager
+def allowing_missing_media() -> Iterator[None]:
+    """Inside, `find_media` leaves it to the loading of a file to find that it is gone."""
+    token = _missing_allowed.set(True)
+    try:
+        yield
+    finally:
+        _missing_allowed.reset(token)
+
+
+_sought: ContextVar[set[Path] | None] = ContextVar("sought", default=None)
+
+
+@contextmanager
+def noting_media_files() -> Iterator[set[Path]]:
+    """Yields the set of those that `find_media` looks for, whether they are there or not."""
+    token = _sought.set(paths := set[Path]())
+    try:
+        yield paths
+    finally:
+        _sought.reset(token)
+
+
+def find_media(value: Any, folder: Path, kind: str = "image") -> Media:
+    """Resolves a path, a data URI, or a Hugging Face `{"bytes", "path"}` value. URLs are refused, never fetched.
+
+    A page of a PDF or a TIFF is `a.pdf#page=2`, or such a value with a `page`. Python's own paths and images serve too.
+    """
+    if isinstance(value, DocumentPage):
+        return value
+    if isinstance(value, Image.Image):
+        upright_rgb(value).save(encoded := io.BytesIO(), "PNG", compress_level=1)
+        return encoded.getvalue()
+    value, page = str(value) if isinstance(value, Path) else value, None
+    if isinstance(value, dict):
+        value, page = value.get("bytes") or value.get("path") or value.get("url"), value.get("page")
+    if isinstance(value, str) and kind == "image" and (named := PAGE_SUFFIX.fullmatch(value.strip())):
+        value, page = named.groups()
+    file = _find_file(value, folder, kind)
+    return with_page(file, page) if kind == "image" else file
+
+
+def with_page(media: Media, page: Any) -> Media:
+    """That page of a PDF or of a TIFF with several. Any other image comes back as it is."""
+    if page in (None, "") or isinstance(media, DocumentPage):
+        return media
+    try:
+        pages = pdf_tiff.page_count(media)
+    except BadRow:
+        if _missing_allowed.get():
+            return media  # Loading it raises the same.
+        raise
+    if pages is None:
+        return media
+    if not (number := re.fullmatch(r"(\d{1,9})(\.0)?", str(page).strip())):  # Spreadsheets write 2.0.
+        raise BadRow(f"its page must be a whole number from 1, not {page!r:.40}")
+    if not _missing_allowed.get():
+        pdf_tiff.place_of(media, int(number[1]), pages)
+    return DocumentPage(media, int(number[1]))
+
+
+def require_one_page(media: Media) -> None:
+    """So that a PDF without its page shows before step 1."""
+    if not _missing_allowed.get() and isinstance(media, Path) and media.suffix.lower() == ".pdf":
+        pdf_tiff.place_of(media, None, pdf_tiff.page_count(media) or 1)
+
+
+def pages_of(media: Media) -> list[Media]:
+    """Each page of a PDF or a TIFF, or else the image itself."""
+    if isinstance(media, DocumentPage) or not (pages := pdf_tiff.page_count(media)):
+        return [media]
+    return [DocumentPage(media, number) for number in range(1, pages + 1)]
+
+
+def file_of(media: Media) -> Path | bytes:
+    return media.file if isinstance(media, DocumentPage) else media
+
+
+def _find_file(value: Any, folder: Path, kind: str) -> Path | bytes:
+    if isinstance(value, bytes):
+        return value
+    if not isinstance(value, str) or not value.strip():
+        raise BadRow(f"expected the path of an {kind} file, not {value!r:.40}")
+    if value.startswith("data:"):
+        try:
+            return base64.b64decode(value.partition(",")[2])
+        except (binascii.Error, ValueError):
+            raise BadRow(f"the {kind}'s data URI is not valid base64") from None
+    name = value.removeprefix("file://")
+    if re.match(r"[A-Za-z][\w+.-]+://", name):
+        raise BadRow(f"the {kind} {name} is remote. Nothing is fetched: download it and give its path")
+
+    tidy = name.strip().replace("\\", "/")
+    # macOS and other systems disagree on whether accents in names are composed.
+    for spelling in dict.fromkeys((name, tidy, *(unicodedata.normalize(form, tidy) for form in ("NFC", "NFD")))):
+        try:
+            path = folder / Path(spelling).expanduser()
+            if (noted := _sought.get()) is not None:
+                noted.add(path)
+            if path.is_file():
+                return path
+        except (OSError, RuntimeError):
+            break
+    if _missing_allowed.get():
+        return folder / tidy
+    raise MissingMedia(f"the {kind} {folder / tidy!s:.300} does not exist (relative paths start at --data-dir)")
+
+
+def media_digest(media: Media) -> str:
+    if isinstance(media, DocumentPage):
+        return hashlib.sha256(f"{media_digest(media.file)} {media.number}".encode()).hexdigest()
+    if isinstance(media, Path):
+        if not media.exists():
+            return "missing"
+        status = media.stat()
+        return _file_digest(media, status.st_ino, status.st_size, status.st_ctime_ns)
+    return hashlib.sha256(media).hexdigest()
+
+
+@lru_cache(maxsize=2**16)
+def _file_digest(path: Path, *_state: int) -> str:
+    """Remembered, since a feature cache asks in every epoch, and videos are large."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_stray(path: Path) -> bool:
+    """Whether an operating system left this file or folder behind."""
+    return path.name.startswith(".") or path.name.lower() in STRAY_NAMES
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """All files at any depth, in a fixed order, without stray ones."""
+    for path in sorted(folder.iterdir()):
+        if not is_stray(path):
+            yield from files_under(path) if path.is_dir() else [path]
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+@contextmanager
+def _naming_faults(media: Media) -> Iterator[tuple[Path | bytes, int | None, bytes]]:
+    """Yields the file, the page and the file's first bytes."""
+    file, name = file_of(media), "in the row" if isinstance(media, bytes) else media
+    try:
+        start = pdf_tiff.first_bytes(file)
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            yield file, media.number if isinstance(media, DocumentPage) else None, start
+    except Image.DecompressionBombError:
+        advice = ". Lower --dpi" * pdf_tiff.is_pdf(start)
+        raise BadRow(f"the image {name} has more than the limit of {MAX_PIXELS:,} pixels{advice}") from None
+    except Image.UnidentifiedImageError:
+        if kind := next((kind for mark, kind in OTHER_KINDS.items() if re.match(mark, start[:256], re.DOTALL)), None):
+            raise BadRow(f"the image {name} is {kind}, which is not read here. Convert it to PNG or JPEG") from None
+        raise BadRow(f"the image {name} is broken, or not in a known format") from None
+    except FileNotFoundError:
+        raise BadRow(f"the image {name} does not exist") from None
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        raise BadRow(f"the image {name} is broken: {str(error).strip()}") from None
+
+
+@contextmanager
+def _open(file: Path | bytes, page: int | None, start: bytes) -> Iterator[Image.Image]:
+    opener: Any = Image.open
+    if HEIC_MARK.match(start):
+        from pillow_heif import HeifImageFile as opener  # Its plugin would change Pillow for the whole process.
+
+    with pdf_tiff.as_stream(file) as stream, opener(stream) as image:
+        if image.format == "TIFF":
+            frames = pdf_tiff.tiff_frames(file)
+            image.seek(frames[pdf_tiff.place_of(file, page, len(frames))])
+        _require_size(image.size)
+        yield image
+
+
+def _require_size(size: tuple[int, int]) -> tuple[int, int]:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return size
+
+
+def _square_pixel_size(image: Image.Image) -> tuple[int, int]:
+    """An ordinary fax has half as many rows to the inch as columns."""
+    across, down = image.info.get("dpi", (1, 1)) if image.format == "TIFF" and image.mode == "1" else (1, 1)
+    return image.width, round(image.height * across / down) if 1.5 * down < across < 2.5 * down else image.height
+
+
+def image_size(media: Media, *, dpi: float = DEFAULT_DPI, square_pixels: bool = False) -> tuple[int, int]:
+    """Width and height once upright, from the header alone."""
+    with _naming_faults(media) as (file, page, start):
+        if pdf_tiff.is_pdf(start):
+            return _require_size(pdf_tiff.pdf_page_size(file, page, dpi))
+        with _open(file, page, start) as image:
+            # Asking a PNG without an EXIF header would decode it.
+            has_exif = image.format != "PNG" or "exif" in image.info
+            turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS
+            width, height = _square_pixel_size(image) if square_pixels else image.size
+            return (height, width) if turned else (width, height)
+
+
+def load_image(
+    media: Media | Image.Image, *, white_level: int | None = None, dpi: float = DEFAULT_DPI, square_pixels: bool = False
+) -> Image.Image:
+    """`white_level` is the value of white in a grey image of more than 8 bits. A PDF's page is drawn at `dpi`.
+
+    `square_pixels` stretches a fax to its true shape, after which coordinates in the file's pixels no longer fit.
+    """
+    if isinstance(media, Image.Image):
+        return upright_rgb(media, white_level)
+    with _naming_faults(media) as (file, page, start):
+        if pdf_tiff.is_pdf(start):
+            return pdf_tiff.draw_pdf_page(file, page, dpi, MAX_PIXELS)
+        with _open(file, page, start) as image:
+            size = _square_pixel_size(image) if square_pixels else image.size
+            return upright_rgb(image if size == image.size else image.resize(size), white_level)
+
+
+def upright_rgb(image: Image.Image, white_level: int | None = None) -> Image.Image:
+    """8-bit RGB with the EXIF rotation applied and transparent parts laid on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image, white_level)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image, white_level: int | None) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
+    values = np.asarray(image, dtype=np.float32)
+    white = (1 if values.max() <= 1 else 255) if image.mode == "F" else 65535
+    if white_level:
+        values, white = values.clip(0, white_level), white_level
+    if not 0 <= values.min() <= values.max() <= white:
+        raise BadRow(f"its image has values outside 0 to {white}. Scale them to that range, or to 8 bits")
+    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))

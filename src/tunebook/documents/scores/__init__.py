@@ -1,0 +1,1 @@
+"""Scores of a page against its reference. `pages` gathers them."""

@@ -1,0 +1,1 @@
+"""Scores, their intervals, and comparing two evaluations. Nothing here imports torch."""

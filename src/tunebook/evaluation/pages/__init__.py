@@ -1,0 +1,1 @@
+"""Self-contained HTML pages: the templates, their charts, and filling them."""

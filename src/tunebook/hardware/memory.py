@@ -1,0 +1,41 @@
+"""A device's memory: how much it has, how much was used, and copying to it."""
+
+import os
+import resource
+import sys
+import threading
+
+import torch
+
+from tunebook.environment import ranks_in_node
+
+tracing_an_accelerator = threading.Event()
+
+
+def runs_on_cpu(tensor: torch.Tensor) -> bool:
+    """For code that takes another path on a CPU. The tensors that `plan` traces may stand for an accelerator's."""
+    return tensor.is_cpu and not tracing_an_accelerator.is_set()
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy from the host that does not wait for the device's earlier work."""
+    if tracing_an_accelerator.is_set():
+        return tensor.clone()
+    if tensor.is_cpu and device.type in ("npu", "cuda"):
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """The most that this rank has held on an accelerator, or its peak resident memory on CPU."""
+    if device.type in ("npu", "cuda"):
+        return float(getattr(torch, device.type).max_memory_allocated(device)) / 2**30
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**30
+
+
+def memory_bytes(device: torch.device) -> int:
+    """All that this rank may use. On CPU, the ranks of a node share the host's."""
+    if device.type in ("npu", "cuda"):
+        return int(getattr(torch, device.type).get_device_properties(device).total_memory)
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // ranks_in_node()

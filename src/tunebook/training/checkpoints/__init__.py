@@ -1,0 +1,1 @@
+"""What a checkpoint holds, when one is saved, and which ones stay."""

@@ -1,0 +1,1 @@
+"""--train-url: a run's checkpoints and a verb's outputs on object storage."""

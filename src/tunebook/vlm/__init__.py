@@ -1,0 +1,37 @@
+"""The engine for large vision-language models: conversations, packing, the loss, experts, sharding and decoding.
+
+A recipe names its model's `Parts`, `prepare` loads it, and `token_log_probabilities` scores samples with it.
+"""
+
+from tunebook.conversations.forms import CONVERSATION_COLUMNS, is_conversation
+from tunebook.conversations.options import View
+from tunebook.conversations.reading import Conversation, parse_conversation, read_conversation
+from tunebook.conversations.rejected import take_rejected
+from tunebook.vlm.building.meta_model import build_without_weights
+from tunebook.vlm.building.parts import Parts
+from tunebook.vlm.generation.answers import answers_as_they_come, generate_and_score
+from tunebook.vlm.generation.decoding import Generated, generate
+from tunebook.vlm.generation.mining import Miner, Output, mine_pairs
+from tunebook.vlm.generation.serving import edit_json, template_text, write_chat_template, write_greedy_decoding
+from tunebook.vlm.inputs.samples import STAND_IN, TextSample, both_answers, join_media, paired, with_stand_in
+from tunebook.vlm.inputs.tokens import TextEncoder, byte_tokenizer
+from tunebook.vlm.kernels import npu_operators
+from tunebook.vlm.kernels.npu_fusion import Fusable
+from tunebook.vlm.kernels.packing import enable_segment_attention
+from tunebook.vlm.loaded import Loaded
+from tunebook.vlm.loading import prepare
+from tunebook.vlm.objectives.loss import next_token_loss, token_log_probabilities
+from tunebook.vlm.objectives.preference import Preference
+from tunebook.vlm.objectives.routing import Routing
+from tunebook.vlm.planning.verb import plan_run
+from tunebook.vlm.vision_cache import cache_vision, cached_pictures
+
+__all__ = [
+    "npu_operators", "Conversation", "is_conversation", "parse_conversation", "generate", "Routing",
+    "build_without_weights", "prepare", "next_token_loss", "token_log_probabilities", "Fusable", "Loaded", "Parts",
+    "plan_run", "STAND_IN", "TextSample", "join_media", "with_stand_in", "TextEncoder", "byte_tokenizer",
+    "cache_vision", "cached_pictures", "generate_and_score", "Generated", "enable_segment_attention",
+    "read_conversation", "View", "CONVERSATION_COLUMNS", "answers_as_they_come", "take_rejected", "paired",
+    "both_answers", "Preference", "mine_pairs", "Miner", "Output", "edit_json", "template_text", "write_chat_template",
+    "write_greedy_decoding",
+]  # fmt: skip

@@ -1,0 +1,1 @@
+"""A model without its weights, and the check that the patches leave its results alone."""

@@ -1,0 +1,1 @@
+"""Decoding, and the jobs that are made of it."""

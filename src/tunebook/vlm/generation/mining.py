@@ -1,0 +1,190 @@
+"""The `pairs` verb: the model answers its training data, and its worst answer to a row becomes the rejected one."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from tunebook.console import track
+from tunebook.core.errors import BadRow, InputError, log
+from tunebook.core.files import digest, json_line, new_file, require_inside
+from tunebook.core.seeds import derive_seed
+from tunebook.data.fields import Fields
+from tunebook.data.formats.pdf_tiff import DocumentPage
+from tunebook.data.images import Media, media_digest
+from tunebook.data.opening import open_training
+from tunebook.data.reader import Reader
+from tunebook.data.rows import Row
+from tunebook.data.selection import Selection
+from tunebook.hardware import ranks
+from tunebook.journal import Journal
+from tunebook.results import require_free
+from tunebook.settings.language import PreferenceConfig
+from tunebook.sources.models import Source
+from tunebook.sources.run_files import is_run
+from tunebook.training.held_out import held_out_by_loaded_run
+from tunebook.vlm.generation.answers import answers_as_they_come
+from tunebook.vlm.generation.decoding import Generated
+from tunebook.vlm.inputs.samples import TextSample
+from tunebook.vlm.loaded import Loaded
+from tunebook.vlm.vision_cache import cache_vision
+
+T = TypeVar("T")
+
+PAIRS_FILE, MEDIA_FOLDER = "pairs.jsonl", "media"
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str
+    stopped: bool  # false if it reached the length cap, or was given up
+
+
+@dataclass(frozen=True, kw_only=True)
+class Miner(Generic[T]):
+    """What a recipe tells `mine_pairs`. T is its record."""
+
+    reader: Reader[T]  # It must also take the pairs that are written.
+    # Samples as for evaluation, with `identify`.
+    make_dataset: Callable[[Selection[T]], Any]
+    load_model: Callable[[Any], Loaded]  # given that dataset
+    # Is called as `generate` is, without `stop_tokens`.
+    generate: Callable[..., list[Generated]]
+    decode: Callable[[list[int]], str]
+    # How bad an output is. 0 is right.
+    badness: Callable[[T, Output], float]
+    # The row of a pair. The function turns an image into the value that names it.
+    as_pair: Callable[[T, Output, Callable[[Media], Any]], Row]
+
+
+def mine_pairs(miner: Miner[Any], config: PreferenceConfig, source: Source) -> None:
+    """Every rank must call this."""
+    folder = config.output_folder()
+    ranks.on_main(partial(_require_place, folder))
+    records, held_out = open_training(config, miner.reader)
+    others = [each for each in (held_out, held_out_by_loaded_run(config, miner.reader)) if each is not None]
+    dataset = miner.make_dataset(records)
+
+    with ExitStack() as stack:
+        work: list[_Work] = []  # on rank 0
+
+        def begin() -> list[int]:
+            keys = _keys(dataset, [*map(miner.make_dataset, others)], config, source)
+            work.append(_Work(miner, dataset, stack.enter_context(Journal(folder)), keys, folder))
+            return work[0].unanswered()
+
+        if unanswered := ranks.on_main(begin):
+            loaded = miner.load_model(dataset)
+            cache_vision(loaded.model, loaded.dtype, source, [dataset], config, changed=loaded.changed)
+            answer = partial(_answer, miner, loaded, config)
+            for rows in answers_as_they_come(loaded, dataset, unanswered, config, answer):
+                for own in work:
+                    own.add(rows)
+        ranks.on_main(lambda: work[0].finish())
+
+
+def _require_place(folder: Path) -> None:
+    if is_run(folder):
+        raise InputError(f"--save {folder} is a run, whose results must stay. Name another, such as {folder / 'pairs'}")
+    require_free(folder, [PAIRS_FILE])
+    require_inside(folder, folder / MEDIA_FOLDER)
+
+
+def _keys(dataset: Any, held_out: Collection[Any], config: PreferenceConfig, source: Source) -> dict[int, str]:
+    """For the journal, by index. A row that asks what an evaluation row asks gets none."""
+    reserved = {each.identify(index)[1] for each in held_out for index in range(len(each))}
+    settings = config.deciding_outputs("pairs")
+    basis, keys = digest(source.cache_key(config), dataset.fingerprint, settings), {}
+    for index in track(range(len(dataset)), "listing rows", len(dataset)):
+        if (question := dataset.identify(index)[1]) not in reserved:
+            keys[index] = digest(basis, index, question)
+    if not keys:
+        raise InputError(f"every row of {dataset.records.path} is evaluation data, so no pair may be made of it")
+    if len(keys) < len(dataset):
+        log.warning("%d row(s) are in the evaluation data too, and are left out", len(dataset) - len(keys))
+    return keys
+
+
+def _answer(miner: Miner[Any], loaded: Loaded, config: PreferenceConfig, samples: list[TextSample]) -> list[Row]:
+    """The likeliest output comes first. The vision encoder has run, once for all draws."""
+    temperature = config.temperature or 1.0
+    draws = [config.with_sampling(temperature, seed=derive_seed(config.seed, n)) for n in range(config.draws)]
+    generate = partial(miner.generate, loaded.model, samples, loaded.dtype, max_new_tokens=config.max_new_tokens)
+    by_sample = zip(*(generate(sampling=sampling) for sampling in (None, *draws)), strict=True)
+    return [{"outputs": [(miner.decode(each.tokens), each.stopped) for each in own]} for own in by_sample]
+
+
+@dataclass
+class _Work:
+    """The journal holds the outputs and not their scores, so another measure needs no new ones."""
+
+    miner: Miner[Any]
+    dataset: Any
+    journal: Journal
+    keys: dict[int, str]
+    folder: Path
+
+    def unanswered(self) -> list[int]:
+        indices = [index for index, key in self.keys.items() if key not in self.journal]
+        if len(indices) < len(self.keys):
+            log.info(
+                "resuming: %d of %d row(s) have been answered before", len(self.keys) - len(indices), len(self.keys)
+            )
+        return indices
+
+    def add(self, rows: dict[int, Row]) -> None:
+        self.journal.add({self.keys[index]: row for index, row in rows.items()})
+
+    def finish(self) -> None:
+        counts = Counter[str]()
+        self.journal.write_lines(PAIRS_FILE, self._pairs(counts))
+        made = counts["greedy"] + counts["sampled"]
+        log.info("%d of %d row(s) gave a pair, in %s", made, len(self.keys), self.folder / PAIRS_FILE)
+        log.info(
+            "the rejected answer is the likeliest one in %d, and a sampled one in %d",
+            counts["greedy"],
+            counts["sampled"],
+        )
+        log.info("%d row(s) were answered rightly every time", counts["right"])
+        if counts["unusable"]:
+            causes = "empty, malformed, or cut off by --max-new-tokens while reasoning"
+            log.warning("the wrong answers to %d row(s) gave no pair: they were %s", counts["unusable"], causes)
+        if counts["skipped"]:
+            log.warning("%d row(s) could not be loaded; the warnings above say why", counts["skipped"])
+
+    def _pairs(self, counts: Counter[str]) -> Iterator[Row]:
+        for index, key in track(self.keys.items(), "choosing the worst answers", len(self.keys)):
+            outcome, row = (
+                self._choose(index, self.journal[key]["outputs"]) if key in self.journal else ("skipped", None)
+            )
+            counts[outcome] += 1
+            if row:
+                yield {"id": self.dataset.records.id(index), **row}
+
+    def _choose(self, index: int, stored: list[tuple[str, bool]]) -> tuple[str, Row | None]:
+        record, outputs = self.dataset.records[index], [Output(*each) for each in stored]
+        badness = {output: self.miner.badness(record, output) for output in dict.fromkeys(outputs)}
+        wrong = sorted((output for output in badness if badness[output] > 0), key=lambda output: -badness[output])
+        for output in wrong:
+            with suppress(BadRow):  # Training must be able to read it.
+                row = self.miner.as_pair(record, output, self._name)
+                if self.miner.reader.parse(Fields(json.loads(json_line(row)), self.folder)).rejected is not None:
+                    return "greedy" if output == outputs[0] else "sampled", row
+        return "unusable" if wrong else "right", None
+
+    def _name(self, media: Media) -> Any:
+        """An image that is no file of its own becomes one beside the pairs."""
+        if isinstance(media, DocumentPage):
+            return {"path": self._name(media.file), "page": media.number}
+        if isinstance(media, Path):
+            return str(media.absolute())
+        path = self.folder / MEDIA_FOLDER / media_digest(media)[:32]
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            with new_file(path) as hidden:
+                hidden.write_bytes(media)
+        return str(path.relative_to(self.folder))

@@ -1,0 +1,1 @@
+"""From text and images to the arguments of a forward pass."""

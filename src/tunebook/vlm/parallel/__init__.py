@@ -1,0 +1,1 @@
+"""Spreading the weights, the experts and the tokens over the ranks."""
