@@ -139,6 +139,7 @@ def test_the_advice_fits_and_has_no_flag_to_spare(plan, wide):
     found = plan(flags, "--device-memory-gib", 2.4)
     (advice,) = found["advice"]
     assert not found["fits"] and advice["same_results"] and " ".join(advice["flags"]) in found["printed"]
+    assert "tracing steps" in found["printed"] and "looking for flags" in found["printed"]
     assert advice["flags"] == ["--micro-batch-tokens", "2048"]  # not 1,024, and without --recompute
     followed = plan(flags, "--device-memory-gib", 2.4, advice["flags"])
     assert followed["fits"] and followed["bytes_per_device"]["total"] == advice["total"]

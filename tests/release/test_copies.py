@@ -7,7 +7,16 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT, Recipe, assert_same_training, command_line, predictions
+from tests.helpers import (
+    ROOT,
+    Recipe,
+    assert_same_training,
+    command_line,
+    predictions,
+    read_json,
+    read_lines,
+    write_lines,
+)
 from tunebook import Affects
 from tunebook.cli.finding import import_recipe
 
@@ -44,3 +53,7 @@ def test_a_released_recipe_trains_as_todays_does(last_release, data, tmp_path, m
     assert [main(command_line(line)) for line in lines] == [0] * len(lines)
     assert_same_training(tmp_path / "run", tmp_path / "today")
     assert predictions(tmp_path / "out") == predictions(tmp_path / "today")
+
+    other = write_lines(data[name].with_name(f"fewer-{name}.jsonl"), read_lines(data[name])[:4])
+    assert main(command_line([flags, "run", "--eval-data-path", other])) == 0
+    assert read_json(tmp_path / "run/args.json")["eval_set"] == 1

@@ -9,11 +9,11 @@ from typing import Any
 
 from tunebook.console import USERS_TEXT, without_secrets
 from tunebook.core.errors import InputError, log
-from tunebook.core.files import FORMAT_VERSION, digest, json_line
+from tunebook.core.files import FORMAT_VERSION, digest, file_digest, json_line
 from tunebook.data.batches import Batches, micro_batch_size
 from tunebook.data.pinned_rows import PinnedRows
 from tunebook.hardware import ranks
-from tunebook.settings.common import HUB_PREFIX, RunConfig, SavingSettings, Settings, StorageSettings
+from tunebook.settings.common import HUB_PREFIX, DataSettings, RunConfig, SavingSettings, Settings, StorageSettings
 from tunebook.settings.marks import Affects, flag, uses
 from tunebook.sources.hubs import commit_of
 from tunebook.sources.models import Source
@@ -125,9 +125,10 @@ def _settings_at(earlier: Args, args: Args, step: int) -> tuple[Args, list[Args]
     return held, changes
 
 
-def continued(earlier: Args | None, args: Args, config: Settings, steps_done: int, pinned: PinnedRows) -> Args:
+def continued(earlier: Args | None, args: Args, config: DataSettings, steps_done: int, pinned: PinnedRows) -> Args:
     """`args` with the run's history."""
-    data = sorted(pinned.opened) or [args["settings"][name] for name in ("eval_data_path", "more_eval_data_paths")]
+    # A recipe that opens its data without the run's pinned rows is judged by its files.
+    data: object = sorted(pinned.opened) or [file_digest(p) if p.is_file() else p for p in config.eval_data_paths]
     basis = digest(data, {name: args["settings"][name] for name in config.scoring()}, args[ROWS_KEY])
     if not (earlier and steps_done):
         return args | {"changes": [], "eval_sets": [basis]}
