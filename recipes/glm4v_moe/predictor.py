@@ -28,7 +28,7 @@ class Predictor:
     def predict(self, asked: Any, images: Any = None, **sampling: Any) -> Any:
         """Answers a question, a list of messages, or a row as in a data file. A list of those gives a list.
 
-        `images` are one input's images or PDFs, as paths, bytes or PIL images. A result has the `prediction`, its
+        `images` go with one input: images or PDFs, as paths, bytes or PIL images. A result has the `prediction`, its
         `reasoning`, `confidence` and `reached_cap`. `sampling` takes `temperature`, `top_p` and `seed`.
         """
         rows, is_one = rows_asked(asked, images)

@@ -49,10 +49,8 @@ def run_pairs(config: Config) -> None:
         log.warning("`pairs` lets loops happen, so it does not use --no-repeat-ngram-size")
     source = resolve_source(config, write_tiny)
     processor = load_processor(config, source)
-    encoder, normalise = (
-        make_encoder(processor),
-        Normalisation(config.unicode_form, config.fold_case, config.fold_whitespace),
-    )
+    encoder = make_encoder(processor)
+    normalise = Normalisation(config.unicode_form, config.fold_case, config.fold_whitespace)
     watch = PageReader(encoder, config).is_stuck
     miner = Miner(
         reader=page_reader(config),

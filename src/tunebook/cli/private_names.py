@@ -27,14 +27,13 @@ IN_FILES = {
     "transformers/modeling_utils.py": ("_keep_in_fp32_modules_strict", "_init_weights", "should_save_on_this_rank"),
 }
 OPERATORS = (
-    *(
-        "_foreach_mul_",
-        "_grouped_mm",
-        "_local_scalar_dense",
-        "_flash_attention_forward",
-        "_efficient_attention_forward",
-    ),
-    *("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention_for_cpu_backward"),
+    "_foreach_mul_",
+    "_grouped_mm",
+    "_local_scalar_dense",
+    "_flash_attention_forward",
+    "_efficient_attention_forward",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
 )
 
 

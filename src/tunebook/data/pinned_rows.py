@@ -66,7 +66,7 @@ class PinnedRows:
         if not all(image.is_relative_to(root) for image in images):
             return rows
         names = [image.relative_to(root).as_posix() for image in images]
-        entries = zip(names, listing.content(), strict=True)
+        entries = zip(names, listing.content, strict=True)
         now = {name: (size, digest(row), _shortened(row)) for name, (_, size, row) in entries}
         for fingerprint, (folder_name, first) in self.folders.items():
             if folder_name != root.name or not all(first.get(name, [0, 0])[1] == now[name][1] for name in now):

@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -55,6 +56,7 @@ class Listing:
     images: list[Row]
     expand: Callable[[list[Row]], Iterable[tuple[int, Any]]]
 
+    @cached_property
     def content(self) -> list[tuple[str, int, Row]]:
         """The same wherever the folder lies, so that a run resumes after a move."""
         paths = ((Path(row["image"]), row) for row in self.images)
@@ -262,6 +264,6 @@ def image_rows(
     if not images:
         raise InputError(f"there are no images in {root}")
     listing = Listing(root, [{"image": str(image), **describe(image)} for image in images], expand)
-    found = Rows.from_values(root, expand(listing.images), digest(listing.content()), "image")
+    found = Rows.from_values(root, expand(listing.images), digest(listing.content), "image")
     found.form, found.folder, found.listing = "images", Path(), listing
     return found

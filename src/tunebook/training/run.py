@@ -343,12 +343,13 @@ class Run:
 
     def prepare_export(self) -> dict[str, Any]:
         """After the last step: puts the weights to export into the model, and returns the export's args.json."""
-        if self._started and self._logged_step < self._described.total_steps:
+        saver, step = self._started.saver, self._started.step
+        if self._logged_step < self._described.total_steps:
             raise RuntimeError("`run.prepare_export` comes after the last step")
         self._is_export_prepared = True
-        self._started.saver.wait_for_disk()
-        self._started.step.warn_of_unreached_weights()
-        steps = {"steps_done": self._described.total_steps, "exported_step": self._started.saver.restore_best()}
+        saver.wait_for_disk()
+        step.warn_of_unreached_weights()
+        steps = {"steps_done": self._described.total_steps, "exported_step": saver.restore_best()}
         return export_record(type(self._config), self.args | steps, self._described.total_steps)
 
     def load_export(self) -> None:
