@@ -1,7 +1,6 @@
 """The objective: the text's cross-entropy or a preference between two, and DeepSeek's balancing loss."""
 
 import torch
-from apted import Config
 from torch import nn
 from transformers.models.deepseek_ocr2.modeling_deepseek_ocr2 import DeepseekOcr2TextTopkRouter
 
@@ -18,6 +17,7 @@ from tunebook.vlm import (
     with_stand_in,
 )
 
+from .config import Config
 from .data import Pages
 
 

@@ -1,7 +1,6 @@
 """The objective: the answers' cross-entropy or a preference between two, and the routers' balancing loss."""
 
 import torch
-from apted import Config
 
 from tunebook.data import MicroBatch
 from tunebook.vlm import (
@@ -15,6 +14,7 @@ from tunebook.vlm import (
     with_stand_in,
 )
 
+from .config import Config
 from .data import Conversations
 from .model.experts import ExpertLoad
 
