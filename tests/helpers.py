@@ -23,12 +23,15 @@ from tunebook.hardware import ranks
 ROOT = Path(__file__).parent.parent
 
 
-def command_line(arguments):
+def command_line(arguments, has_overlap_flag=True):
     """Flattens lists, and keeps the run on the CPU with no loader workers unless the arguments say otherwise."""
     flat = [str(part) for item in arguments for part in (item if isinstance(item, list) else [item])]
     flat = _last_paths_only(flat)
     verb = flat[:1] if flat and not flat[0].startswith("-") else []
-    return [*verb, "--device", "cpu", "--num-workers", "0", *flat[len(verb) :]]
+    paths = [flat[flat.index(flag) + 1] for flag in ("--data-path", "--eval-data-path") if flag in flat[:-1]]
+    # Many tests score a run on its own training file, to spare writing a second one.
+    overlap = ["--allow-overlap"] * (has_overlap_flag and len(paths) == 2 and paths[0] == paths[1] and verb != ["eval"])
+    return [*verb, "--device", "cpu", "--num-workers", "0", *overlap, *flat[len(verb) :]]
 
 
 def _last_paths_only(words):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
-from tunebook import COMMON, Affects, InputError, PreferenceConfig, UsedBy
+from tunebook import COMMON, Affects, ImageSettings, InputError, PreferenceConfig, UsedBy
 
 FREEZING = UsedBy("train", "plan")
 SCORING = UsedBy("train", "eval", "pairs")
@@ -13,10 +13,11 @@ GENERATING = UsedBy("train", "eval", "predict")
 
 
 @dataclass(frozen=True)
-class Config(PreferenceConfig):
+class Config(ImageSettings, PreferenceConfig):
     USUAL_CHECKPOINTS = ("deepseek-ai/DeepSeek-OCR-2", "deepseek-community/DeepSeek-OCR-2")
     MODEL_TYPES = ("deepseek_ocr2", "deepseek_vl_v2")  # transformers' layout, and the published one
     OWN_VERBS: ClassVar = {"pairs": "predict"}
+    LORA_LR = 2e-4
     RESULT_FILES = ("normalisation.json",)
     SCORES: ClassVar = {
         **dict.fromkeys(("loss", "cer", "wer", "median_cer", "edit_distance"), "min"),
@@ -35,7 +36,7 @@ class Config(PreferenceConfig):
     """Train LoRA adapters of this rank in the decoder, and nothing else unless --train-part names it; 0 for none."""
 
     lr: float = 5e-6
-    """The peak learning rate."""
+    """The peak learning rate (default: 5e-6, and 2e-4 for LoRA)."""
     router_aux_loss: Annotated[float, UsedBy("train"), Affects.WEIGHTS] = 0.0
     """The weight of DeepSeek's load-balancing loss. Their own training code uses 0.001."""
     attn_impl: Literal["eager", "sdpa"] = "sdpa"
@@ -52,7 +53,7 @@ class Config(PreferenceConfig):
     augment: Annotated[bool, UsedBy("train"), Affects.WEIGHTS] = False
     """Give training images the faults of a scan at random: slight rotation, blur, noise and compression."""
     max_new_tokens: Annotated[int, READING] = 2048
-    """The most tokens to generate for a page."""
+    """The most tokens to generate for a page. Unless it is given, it rises to fit the longest reference."""
     no_repeat_ngram_size: Annotated[int, GENERATING, Affects.ANSWERS] = 0
     """Never generate a run of this many tokens twice (DeepSeek's inference uses about 35); 0 for no ban."""
     retry_loops: Annotated[bool, GENERATING, Affects.ANSWERS] = True

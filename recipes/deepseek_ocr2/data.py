@@ -1,6 +1,7 @@
 """Pages as training samples: BOS, the prompt with its image tokens, the text, EOS."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,22 @@ from tunebook.data import (
     Media,
     PinnedRows,
     Selection,
+    TooLong,
     media_digest,
     open_training,
     with_training_defaults,
+    with_white_level,
 )
-from tunebook.vlm import STAND_IN, TextEncoder, TextSample, cached_pictures, join_media, paired
+from tunebook.vlm import (
+    STAND_IN,
+    TextEncoder,
+    TextSample,
+    cached_pictures,
+    join_media,
+    paired,
+    require_fit,
+    with_room_for_answers,
+)
 
 from .config import Config
 from .inputs.augment import add_scan_faults
@@ -58,16 +70,23 @@ def make_encoder(processor: Any) -> TextEncoder:
 
 
 class Pages:
-    """Only training samples are cut to --seq-length."""
+    """Only training samples are held to --seq-length."""
 
     def __init__(self, records: Selection[Page], processor: Any, config: Config, *, training: bool) -> None:
         if training and len(records) and not any(records[index].text for index in range(len(records))):
             raise InputError(f"every text in {records.path} is empty")
         self.records, self.problems, self.sources = records, records.problems, records.sources
         self.fingerprint = digest(records.fingerprint, config.prompt)
-        self._preprocessor, self._config, self.training = processor.image_processor, config, training
+        self._preprocessor, self.training = processor.image_processor, training
+        self.config = with_white_level(config, records)
+        self.white_level = self.config.white_level
         self.cache: FeatureCache | None = None
-        self.preprocessing: object = self._preprocessor.to_dict(), processor.image_token_id, config.dpi
+        self.preprocessing: object = (
+            self._preprocessor.to_dict(),
+            processor.image_token_id,
+            config.dpi,
+            self.white_level,
+        )
         tokenizer = processor.tokenizer
         self.start_token, self.stop_token = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._image_token = processor.image_token_id
@@ -81,11 +100,12 @@ class Pages:
 
     def cost(self, index: int) -> int:
         page = self.records[index]
-        sizes = page.sizes(self._config.dpi)
-        views = [self._preprocessor.get_number_of_image_patches(height, width) for width, height in sizes]
-        images = sum(self._image_tokens(count - 1) for count in views)
+        images = _tokens_of_images(page, self._preprocessor, self.config.dpi)
         texts = [page.text or "", *([page.rejected.text] if page.rejected else [])]
         return sum(images + len(text) // CHARACTERS_PER_TOKEN for text in texts)
+
+    def answer_tokens(self, row: int) -> int:
+        return len(self.encoder.encode(self.encoder.shield(self.records[row].text or ""))) + 1
 
     def load(self, index: int, epoch: int) -> TextSample:
         with self.records.naming_row(index):
@@ -101,9 +121,9 @@ class Pages:
     def _media(self, page: Page, index: int, epoch: int) -> dict[str, torch.Tensor]:
         if cached := cached_pictures(self, index):
             return join_media([inputs for _, inputs in cached])
-        images = page.load_images(self._config.dpi)
-        if self.training and self._config.augment:
-            generator = np.random.default_rng([self._config.seed, epoch, index])
+        images = page.load_images(self.config.dpi, self.white_level)
+        if self.training and self.config.augment:
+            generator = np.random.default_rng([self.config.seed, epoch, index])
             has_boxes = "<|det|>" in f"{page.prompt}{page.text}"
             images = [add_scan_faults(image, generator, may_rotate=not has_boxes) for image in images]
         return self._views(images)
@@ -116,7 +136,9 @@ class Pages:
         with self.records.naming_row(index):
             page = self.records[index]
             alone = replace(page, images=[page.images[position]])
-            return self._sample(STAND_IN, self._views(alone.load_images(self._config.dpi)), IMAGE_TOKEN, None)
+            return self._sample(
+                STAND_IN, self._views(alone.load_images(self.config.dpi, self.white_level)), IMAGE_TOKEN, None
+            )
 
     def _views(self, images: list[Image.Image]) -> dict[str, torch.Tensor]:
         side = self._preprocessor.size["height"]
@@ -134,11 +156,13 @@ class Pages:
         ids = [self.start_token, *first]
         for tiles, piece in zip(media["num_local_patches"].tolist() if media else [], rest, strict=True):
             ids += [self._image_token] * self._image_tokens(tiles) + piece
-        prompt_length, limit = len(ids), self._config.seq_length
+        prompt_length, limit = len(ids), self.config.seq_length
         if text is not None:
             ids += self.encoder.encode(self.encoder.shield(text)) + [self.stop_token] * stops
 
         length = min(len(ids), limit) if self.training and index != STAND_IN else len(ids)
+        if length < len(ids) and stops and not self.config.cut_long_samples:
+            raise TooLong(len(ids), limit)
         if length <= prompt_length < len(ids):
             raise BadRow(f"its image and prompt take {prompt_length} tokens, which leaves none of --seq-length {limit}")
         return TextSample(
@@ -179,11 +203,35 @@ class Pages:
         return self.id(index), digest([*map(media_digest, page.images)] or page.prompt, page.cut)
 
 
-def open_splits(config: Config, processor: Any, pinned: PinnedRows | None = None) -> tuple[Pages, Pages | None]:
-    """The training data, and the evaluation data if there is any."""
-    records, held_out = open_training(config, page_reader(config, training=True), page_reader(config), pinned=pinned)
-    dataset = Pages(records, processor, config, training=True)
-    if held_out is None:
-        return dataset, None
-    held_out, config = with_training_defaults(held_out, records, config, page_reader)
-    return dataset, Pages(held_out, processor, config, training=False)
+def _tokens_of_images(page: Page, preprocessor: Any, dpi: float) -> int:
+    """From their headers."""
+    views = [preprocessor.get_number_of_image_patches(height, width) for width, height in page.sizes(dpi)]
+    return sum(image_tokens(preprocessor.size["height"], count - 1, preprocessor.tile_size) for count in views)
+
+
+def _require_fit(page: Page, preprocessor: Any, encoder: TextEncoder, config: Config) -> None:
+    def count(text: str) -> int:
+        return len(encoder.encode(encoder.shield(text)))
+
+    def tokens() -> int:
+        """Of a rejected text that was cut already, a part will do."""
+        texts = [page.text or "", *([page.rejected.text] if page.rejected and not page.rejected.is_cut else [])]
+        prompt = sum(map(count, page.prompt.split(IMAGE_TOKEN))) + _tokens_of_images(page, preprocessor, config.dpi)
+        return 1 + prompt + max(map(count, texts)) + 1
+
+    largest = image_tokens(preprocessor.size["height"], preprocessor.max_patches, preprocessor.tile_size)
+    require_fit(2 + page.text_bytes() + len(page.images) * largest, tokens, config)
+
+
+def open_splits(config: Config, processor: Any, pinned: PinnedRows | None = None) -> tuple[Pages, Pages | None, Config]:
+    """The training data, the evaluation data if there is any, and the config with what they have decided."""
+    preprocessor, reader = processor.image_processor, page_reader(config, training=True)
+    check = partial(_require_fit, preprocessor=preprocessor, encoder=make_encoder(processor), config=config)
+    basis = digest(preprocessor.to_dict(), len(processor.tokenizer))
+    reader = replace(reader, check=check, purpose=f"{reader.purpose} {basis}")
+    records, others = open_training(config, reader, page_reader(config), pinned=pinned)
+    dataset, held_out = Pages(records, processor, config, training=True), None
+    if others is not None:
+        others, as_trained = with_training_defaults(others, records, dataset.config, page_reader)
+        held_out = Pages(others, processor, as_trained, training=False)
+    return dataset, held_out, with_room_for_answers(dataset.config, dataset, held_out)

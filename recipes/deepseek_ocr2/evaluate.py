@@ -11,7 +11,7 @@ from tunebook.data import open_evaluation
 from tunebook.documents import Normalisation, compare_page, page_measures, page_scores
 from tunebook.sources import resolve_source
 from tunebook.training import Evaluation, Example, Measure, Subject, gather_subjects
-from tunebook.vlm import Generated, Loaded, TextSample, generate_and_score
+from tunebook.vlm import Generated, Loaded, TextSample, generate_and_score, with_room_for_answers
 
 from .config import Config
 from .data import Pages
@@ -83,7 +83,7 @@ def _example(place: int, page: Page, row: dict[str, Any], normalise: Normalisati
     for edit, start, end, own_start, own_end in Levenshtein.opcodes(reference, prediction).as_list():
         missed.append((reference[start:end], "" if edit == "equal" else "right"))
         written.append((prediction[own_start:own_end], "" if edit == "equal" else "wrong"))
-    images = [_as_png(*page.load_images(config.dpi))] if page.cut else page.images
+    images = [_as_png(*page.load_images(config.dpi, config.white_level))] if page.cut else page.images
     title = f"CER {row['cer']:.1f}" + ", read again after a loop" * row["retried"]
     return Example(title, {"reference": missed, "prediction": written}, images, place)
 
@@ -98,7 +98,7 @@ def run_eval(config: Config) -> None:
     source = resolve_source(config, write_tiny)
     processor = load_processor(config, source)
     dataset = Pages(records, processor, config, training=False)
-    folder = config.output_folder()
+    config, folder = with_room_for_answers(config, dataset), config.output_folder()
     evaluation = evaluate(load_model(config, source, processor, training=False, data=(None, dataset)), dataset, config)
     evaluation.write(folder, config)
     evaluation.announce(folder)

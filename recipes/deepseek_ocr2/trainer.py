@@ -30,7 +30,7 @@ def train(config: Config) -> None:
             config = run.with_demo_data(demo.write_data, "train.jsonl", "test.jsonl")
         source = resolve_source(config, write_tiny, run.folder)
         processor = load_processor(config, source)
-        dataset, held_out = open_splits(config, processor, run.pinned_rows)
+        dataset, held_out, config = open_splits(config, processor, run.pinned_rows)
         batches = Batches(dataset, config)
         identity, used = {"--objective": config.objective}, rows_used(dataset.records, config)
         run.describe(config, source, batches, evaluates=held_out is not None, identity=identity, rows_used=used)

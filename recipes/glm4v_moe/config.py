@@ -1,17 +1,18 @@
 """This recipe's settings, on top of the common ones."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from tunebook import COMMON, Affects, InputError, PreferenceConfig, UsedBy
+from tunebook import COMMON, FROM_DATA, Affects, ImageSettings, InputError, PreferenceConfig, UsedBy
 
 FREEZING = UsedBy("train", "plan")
 READING = UsedBy("train", "eval", "predict", "check", "plan")
 
 
 @dataclass(frozen=True)
-class Config(PreferenceConfig):
+class Config(ImageSettings, PreferenceConfig):
     USUAL_CHECKPOINTS = ("zai-org/GLM-4.5V", "zai-org/GLM-4.6V-Flash")
     MODEL_TYPES = ("glm4v_moe", "glm4v")
     SCORES: ClassVar = {"loss": "min", "exact_match": "max", "iou": "max"}
@@ -27,10 +28,14 @@ class Config(PreferenceConfig):
     freeze_text_decoder: Annotated[bool, FREEZING, Affects.WEIGHTS] = False
     """Freeze the token embedding, the decoder layers and lm_head. LoRA always does."""
 
-    thinking: Annotated[bool, READING, Affects.INPUT, COMMON] = True
-    """Train and answer in the template's thinking mode. Off, prompts end in /nothink and reasoning is left out."""
+    thinking: Annotated[bool | None, READING, Affects.INPUT, COMMON, FROM_DATA] = None
+    """The template's thinking mode. Off, reasoning is left out (default: on for rows with reasoning; as trained)."""
+    earlier_reasoning: Annotated[bool, UsedBy("train", "check", "plan"), Affects.WEIGHTS] = True
+    """Learn the reasoning of a row's earlier turns too, each in a sample of its own. The template hides it later."""
     system: Annotated[str | None, READING, Affects.INPUT, COMMON] = None
     """The system prompt of every row that has none of its own."""
+    lr: float = 1e-5
+    """The peak learning rate (default: 1e-5, and 1e-4 for LoRA)."""
     loss_type: Annotated[Literal["token", "sample"], UsedBy("train"), Affects.WEIGHTS] = "token"
     """Whether every supervised token weighs the same, or every sample. Preference pairs always weigh the same."""
     router_aux_loss: Annotated[float, UsedBy("train"), Affects.WEIGHTS] = 0.0
@@ -40,14 +45,16 @@ class Config(PreferenceConfig):
 
     min_pixels: Annotated[int | None, READING, Affects.INPUT] = None
     """Smaller images and frames are scaled up to this area (default: the processor's limit)."""
-    max_pixels: Annotated[int | None, READING, Affects.INPUT, COMMON] = None
-    """Larger images and frames are scaled down to this area (default: the processor's limit)."""
+    max_pixels: Annotated[int | None, READING, Affects.INPUT, COMMON, FROM_DATA] = None
+    """Larger images and frames are scaled down to this area (default: the model's limit, or what --seq-length fits)."""
     dpi: Annotated[float, READING, Affects.INPUT] = 144.0
     """The resolution at which the pages of a PDF are drawn, before those limits."""
     video_fps: Annotated[float, READING, Affects.INPUT] = 2.0
     """Frames taken per second of video."""
     video_max_frames: Annotated[int, READING, Affects.INPUT] = 64
     """The most frames of one video. Longer videos are sampled more thinly, over their whole length."""
+    video_max_tokens: Annotated[int | None, READING, Affects.INPUT, FROM_DATA] = None
+    """The most tokens for all frames of one video (default: the model's limit, or what --seq-length fits)."""
 
     max_new_tokens: Annotated[int, READING] = 512
     fold_case: Annotated[bool, UsedBy("train", "eval", "pairs"), Affects.SCORES] = False
@@ -60,9 +67,13 @@ class Config(PreferenceConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_at_least(1, "min_pixels", "max_pixels", "dpi")
+        self.require_at_least(1, "min_pixels", "max_pixels", "dpi", "video_max_tokens")
         self.require_at_least(0, "router_aux_loss", "router_bias_rate")
         self.require_at_least(0.001, "video_fps")
         self.require_at_least(2, "video_max_frames")
         if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
             raise InputError(f"--min-pixels {self.min_pixels} is above --max-pixels {self.max_pixels}")
+
+    @classmethod
+    def before_recording(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return super().before_recording(stored) | {"earlier_reasoning": False}

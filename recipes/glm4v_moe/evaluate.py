@@ -9,7 +9,15 @@ from tunebook.conversations import last_question, split_reasoning
 from tunebook.data import Selection, open_evaluation
 from tunebook.sources import resolve_source
 from tunebook.training import Evaluation, Example, Measure, Subject, gather_subjects
-from tunebook.vlm import Conversation, Generated, Loaded, TextSample, generate, generate_and_score
+from tunebook.vlm import (
+    Conversation,
+    Generated,
+    Loaded,
+    TextSample,
+    generate,
+    generate_and_score,
+    with_room_for_answers,
+)
 
 from .config import Config
 from .data import Conversations, load_processor
@@ -111,7 +119,7 @@ def run_predict(config: Config) -> None:
 def _answer(config: Config, records: Selection[Conversation], *, scored: bool) -> None:
     source = resolve_source(config, tiny_writer(config))
     dataset = Conversations(records, load_processor(config, source), config, training=False)
-    folder = config.output_folder()
+    config, folder = with_room_for_answers(config, dataset), config.output_folder()
     loaded = load_model(config, source, training=False, data=(None, dataset))
     evaluation = evaluate(loaded, dataset, config, scored=scored)
     evaluation.write(folder, config)

@@ -28,7 +28,7 @@ def train(config: Config) -> None:
         if is_demo:
             config = run.with_demo_data(demo.write_data, "train.jsonl", "test.jsonl")
         source = resolve_source(config, tiny_writer(config), run.folder)
-        dataset, held_out = open_splits(config, source, run.pinned_rows)
+        dataset, held_out, config = open_splits(config, source, run.pinned_rows)
         batches = Batches(dataset, config)
         identity: dict[str, str] = {"--objective": config.objective}
         identity |= {"--tiny-model": config.tiny_model} if config.load == "tiny" else {}

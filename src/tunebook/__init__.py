@@ -26,9 +26,9 @@ if TYPE_CHECKING:
     )
     from tunebook.core.init import initialise_parameters
     from tunebook.core.seeds import seeded
-    from tunebook.settings.common import RunConfig
+    from tunebook.settings.common import ImageSettings, RunConfig
     from tunebook.settings.language import LanguageConfig, PreferenceConfig, PreferenceSettings, SamplingSettings
-    from tunebook.settings.marks import COMMON, Affects, UsedBy
+    from tunebook.settings.marks import COMMON, FROM_DATA, Affects, UsedBy
     from tunebook.signals import handling_stop_signals
     from tunebook.weights.export import save_model
 
@@ -37,6 +37,7 @@ __all__ = [
     "digest", "read_json", "write_json", "write_json_lines", "LanguageConfig", "RunConfig", "UsedBy", "resolve_device",
     "resolve_dtype", "initialise_parameters", "patch_conv3d", "save_model", "seeded", "without_secrets", "Affects",
     "handling_stop_signals", "SamplingSettings", "printable", "Incomplete", "write_text", "PreferenceSettings",
-    "USERS_TEXT", "without_controls", "new_file", "PreferenceConfig", "COMMON", "require_inside",
+    "USERS_TEXT", "without_controls", "new_file", "PreferenceConfig", "COMMON", "require_inside", "FROM_DATA",
+    "ImageSettings",
 ]  # fmt: skip
 __getattr__ = on_first_use(__name__)

@@ -21,7 +21,7 @@ TEXT = 'Total: 5,00 "€"\nsecond line'
 
 
 def load(path, processor=None, **settings):
-    dataset, _ = open_splits(Config(data_path=path, **settings), processor or tiny_processor())
+    dataset, *_ = open_splits(Config(data_path=path, **settings), processor or tiny_processor())
     return dataset, dataset.load(0, 0)
 
 

@@ -103,7 +103,7 @@ FILES = {
 
 
 def opened(path, **settings):
-    return open_splits(Config(data_path=path, **settings), tiny_processor())
+    return open_splits(Config(data_path=path, **settings), tiny_processor())[:2]
 
 
 def texts(dataset):

@@ -38,8 +38,8 @@ def chats(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def job(base, chats):
-    """A short run with an epoch boundary and a short step in it."""
+    """A short run with an epoch boundary and a short step in it. All rows are in one mode, as the stock model's are."""
     return [
         *("--load", base, "--data-path", chats, "--train-iters", 5, "--global-batch-size", 4),
-        *("--lr", 1e-3, "--weight-decay", 0.1, "--no-shuffle", "--max-new-tokens", 6),
+        *("--lr", 1e-3, "--weight-decay", 0.1, "--no-shuffle", "--max-new-tokens", 6, "--thinking"),
     ]

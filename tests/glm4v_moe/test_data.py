@@ -72,7 +72,9 @@ def test_published_renderings_and_their_supervised_spans(name, processor, real_d
         "videos": ["3.mp4"] * case["rendered"].count("<|video|>"),
     }
     folder = real_data / "chat/llama_factory/mllm_demo_data"
-    dataset, sample = one_row(processor, row, folder, thinking=case.get("enable_thinking", True))
+    dataset, sample = one_row(
+        processor, row, folder, thinking=case.get("enable_thinking", True), earlier_reasoning=False
+    )
     assert dataset.chat.render(dataset.records[0]) == case["rendered"] + "<|user|>" * bool(SUPERVISED[name])
     assert supervised_texts(dataset, sample) == SUPERVISED[name]
     assert bool(sample.notes) == (name == "thinking in two turns")
@@ -80,7 +82,7 @@ def test_published_renderings_and_their_supervised_spans(name, processor, real_d
 
 def test_tokens_pixels_and_positions_are_the_stock_ones(base, chats):
     model, processor = stock.load(base)
-    dataset = conversations(chats, processor, Config())
+    dataset = conversations(chats, processor, Config(thinking=True))
     for index, row in enumerate(read_lines(chats)):
         sample, expected = dataset.load(index, 0), stock.inputs(processor, row, chats.parent)
         assert torch.equal(sample.input_ids, expected["input_ids"][0])
@@ -93,7 +95,7 @@ def test_tokens_pixels_and_positions_are_the_stock_ones(base, chats):
 def test_a_video_gives_the_stock_loss(glm, base, real_data, tmp_path):
     path = real_data / "chat/llama_factory/mllm_demo_data/3.mp4"
     data = write_lines(tmp_path / "video.jsonl", [chat("<video>What?", videos=[str(path)])])
-    glm("--load", base, "--data-path", data, "--video-max-frames", 6, "--save", tmp_path / "run")
+    glm("--load", base, "--data-path", data, "--video-max-frames", 6, "--thinking", "--save", tmp_path / "run")
 
     model, processor = stock.load(base)
     with av.open(path) as container:
@@ -126,7 +128,7 @@ def test_no_cut_splits_an_image(processor, tmp_path):
     _, whole = one_row(processor, row, tmp_path)
     image_counts = set()
     for limit in range(int(whole.supervised.nonzero()[0]) + 1, whole.tokens):
-        _, sample = one_row(processor, row, tmp_path, seq_length=limit)
+        _, sample = one_row(processor, row, tmp_path, seq_length=limit, cut_long_samples=True)
         images = len(sample.media["image_grid_thw"])
         assert (
             (sample.input_ids == processor.image_token_id).sum() == 16 * images == len(sample.media["pixel_values"]) / 4
@@ -170,7 +172,7 @@ def test_markup_stays_markup(processor, tmp_path):
         ({"messages": [{"role": "user", "content": "?"}]}, "no answer"),
         (chat("?", " "), "no answer"),
         (chat("?", "Well <think>a</think> b"), "one <think> block"),
-        (chat("x" * 300), "beyond --seq-length 200"),
+        (chat("x" * 300), "and --seq-length is 200"),
         (chat("<video>?", videos=["broken.png"]), "video"),
     ],
 )
@@ -212,9 +214,9 @@ def test_check_reports_every_bad_row_and_the_overlap(glm, base, tmp_path):
     for expected in (
         "line 2",
         "line 4",
-        "1 time(s), a sample was cut",
-        "training data too: twin",
-        "⟦<think></think>\nYes<|user|>⟧",
+        "line 3: it needs 124 tokens, and --seq-length is 50",
+        "every row of",
+        "<think></think>\n⟦Yes<|user|>⟧",
     ):
         assert expected in printed
 

@@ -41,7 +41,7 @@ def run_release(release):
     """Runs pairs of a recipe and its arguments with the release's own core."""
 
     def run(lines, ranks=1):
-        flat = json.dumps([(recipe, command_line(arguments)) for recipe, arguments in lines])
+        flat = json.dumps([(recipe, command_line(arguments, has_overlap_flag=False)) for recipe, arguments in lines])
         shared = os.environ | {"PYTHONPATH": str(release / "src")}
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
         places = [job | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(ranks)] if ranks > 1 else [{}]

@@ -4,6 +4,5 @@ freeze_tokenizer: true
 epochs: 1
 global_batch_size: 8
 seq_length: 4096  # and so --micro-batch-tokens: shorter samples are packed up to it
-lr: 5e-6
 lr_schedule: cosine
 warmup_ratio: 0.1

@@ -5,6 +5,5 @@ recompute: true
 epochs: 1
 global_batch_size: 8
 seq_length: 4096  # and so --micro-batch-tokens: shorter samples are packed up to it
-lr: 2e-4
 lr_schedule: cosine
 warmup_ratio: 0.1

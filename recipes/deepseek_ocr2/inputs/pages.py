@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from tunebook import BadRow
-from tunebook.data import Fields, LeftOut, Media, as_text, find_media, image_size, is_image, load_image
+from tunebook.data import Fields, GroupName, LeftOut, Media, as_text, find_media, image_size, is_image, load_image
 from tunebook.documents import FINDINGS, Cut, Findings, take_donut
-from tunebook.vlm import Conversation, is_conversation, parse_conversation, take_rejected
+from tunebook.vlm import Conversation, is_conversation, note_text, parse_conversation, take_rejected
 
 from ..config import Config
 from ..model.published import IMAGE_TOKEN
@@ -40,8 +40,10 @@ class Page:
     cut: Cut | None = None  # if it is one line of its image
     rejected: Rejected | None = None  # in a preference pair
 
-    def load_images(self, dpi: float) -> list[Image.Image]:
-        images = (load_image(media, dpi=dpi, square_pixels=not self.cut) for media in self.images)
+    def load_images(self, dpi: float, white_level: int | None = None) -> list[Image.Image]:
+        images = (
+            load_image(media, dpi=dpi, white_level=white_level, square_pixels=not self.cut) for media in self.images
+        )
         return [self.cut.apply(image) if self.cut else image for image in images]
 
     def sizes(self, dpi: float) -> list[tuple[int, int]]:
@@ -51,7 +53,18 @@ class Page:
     def shares(self) -> list[Media | str]:
         """What keeps rows on one side of a split. Lines share the image of their page."""
         own: list[Media | str] = [*self.images] or [self.prompt]
-        return [*own, f"document {self.document}"] if self.document else own
+        return [*own, GroupName(f"document {self.document}")] if self.document else own
+
+    def inputs(self) -> list[list[Media | str]]:
+        """The model's two own prompts ask for the same text."""
+        prompt = self.prompt.replace(IMAGE_TOKEN, "")
+        return [[*self.images, str(self.cut), "" if IMAGE_TOKEN + prompt in PROMPTS.values() else prompt]]
+
+    def text_bytes(self) -> int:
+        """Of its prompt and its longer text. It has at most so many tokens."""
+        return len(self.prompt.encode()) + max(
+            len(text.encode()) for text in (self.text or "", (self.rejected or [""])[0])
+        )
 
 
 def parse_page(fields: Fields, *, config: Config, needs_text: bool, is_pair: bool | None = None) -> Page:
@@ -79,7 +92,9 @@ def parse_page(fields: Fields, *, config: Config, needs_text: bool, is_pair: boo
     whole = full_prompt(prompt or config.default_for_row("prompt"), len(images))
     if prompt:
         fields.settings["prompt"] = _as_flag(whole, len(images)) if images else None
-    return Page(images, whole, text, document, findings.cut, rejected)
+    page = Page(images, whole, text, document, findings.cut, rejected)
+    note_text(fields, config, page.text_bytes(), len(text.encode()) + 1 if text and needs_text else 0)
+    return page
 
 
 def _as_flag(prompt: str, images: int) -> str:

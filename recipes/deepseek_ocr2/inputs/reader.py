@@ -19,6 +19,7 @@ def page_reader(config: Config, *, needs_text: bool = True, training: bool = Fal
         open=documents.open,
         find_parts=documents.find_parts,
         shares=Page.shares,
+        asks=Page.inputs,
         purpose=f"texts, pairs: {are_pairs}" if needs_text else "inputs",
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tunebook import InputError
 from tunebook.data import check_records, collecting, open_evaluation
 from tunebook.sources import resolve_source
-from tunebook.vlm import TextSample
+from tunebook.vlm import TextSample, with_room_for_answers
 
 from ..config import Config
 from ..data import Pages, open_splits
@@ -28,8 +28,10 @@ def run_check(config: Config) -> None:
             yield f"has a text of more tokens than --max-new-tokens {config.max_new_tokens}, so its output is cut"
 
     if config.data_path and not is_input:
-        datasets = [dataset for dataset in open_splits(config, processor) if dataset is not None]
+        *both, config = open_splits(config, processor)
+        datasets = [dataset for dataset in both if dataset is not None]
     else:
         records = open_unlabelled(config) if is_input else open_evaluation(config, page_reader(config))
         datasets = [Pages(records, processor, config, training=False)]
+        config = with_room_for_answers(config, *datasets)
     check_records(datasets, warnings_of)

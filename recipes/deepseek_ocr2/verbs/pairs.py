@@ -31,12 +31,14 @@ def badness(page: Page, output: Output, *, normalise: Normalisation) -> float:
     return Levenshtein.normalized_distance(text, reference) + loops(output.text, page.text or "")
 
 
-def as_pair(page: Page, output: Output, name: Callable[[Media], Any], *, dpi: float) -> Row:
+def as_pair(
+    page: Page, output: Output, name: Callable[[Media], Any], *, dpi: float, white_level: int | None = None
+) -> Row:
     """A loop is cut where it has become one. Its further repeats would outweigh the tokens that led into it."""
     end = min(loop_ends(output.text, page.text or ""), default=None)
     images, document = page.images, page.document
     if page.cut:  # The line becomes an image of its own, which still belongs to its page.
-        images = [find_media(image, Path()) for image in page.load_images(dpi)]
+        images = [find_media(image, Path()) for image in page.load_images(dpi, white_level)]
         document = document or media_digest(page.images[0])
     row = {"images": [*map(name, images)], "prompt": page.prompt, "text": page.text, "rejected": output.text[:end]}
     return row | {"rejected_is_cut": end is not None or not output.stopped} | ({"doc_id": document} if document else {})
@@ -59,6 +61,6 @@ def run_pairs(config: Config) -> None:
         generate=partial(generate, stop_tokens=[processor.tokenizer.eos_token_id], watch=watch),
         decode=encoder.decode,
         badness=partial(badness, normalise=normalise),
-        as_pair=partial(as_pair, dpi=config.dpi),
+        as_pair=partial(as_pair, dpi=config.dpi, white_level=config.white_level),
     )
     mine_pairs(miner, config, source)

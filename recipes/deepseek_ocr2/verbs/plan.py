@@ -17,4 +17,5 @@ def run_plan(config: Config) -> None:
         return
     processor = load_processor(config, source)
     model_config = load_config(source.folder, processor.image_token_id)
-    plan_run(model_config, PARTS, config, source, open_splits(config, processor))
+    dataset, held_out, config = open_splits(config, processor)
+    plan_run(model_config, PARTS, config, source, (dataset, held_out))

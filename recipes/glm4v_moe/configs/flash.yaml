@@ -9,8 +9,5 @@ epochs: 1
 global_batch_size: 16
 eval_batch_size: 4
 seq_length: 4096  # and so --micro-batch-tokens: shorter samples are packed up to it
-min_pixels: 1024
-max_pixels: 262144
-lr: 1e-4
 lr_schedule: cosine
 warmup_ratio: 0.1

@@ -10,8 +10,5 @@ epochs: 1
 global_batch_size: 4
 eval_batch_size: 1
 seq_length: 32768
-min_pixels: 1024
-max_pixels: 1003520  # 1,280 tokens for a page
-lr: 1e-4
 lr_schedule: cosine
 warmup_ratio: 0.1

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tunebook.vlm import Conversation
 
@@ -16,6 +17,9 @@ Corners = Sequence[float]  # left, top, right, bottom
 
 
 def with_boxes_written(conversation: Conversation) -> Conversation:
+    """On both sides of a pair."""
+    if conversation.rejected:
+        conversation = replace(conversation, rejected=with_boxes_written(conversation.rejected))
     if not conversation.boxes:
         return conversation
     remaining = iter(conversation.boxes)
@@ -25,7 +29,7 @@ def with_boxes_written(conversation: Conversation) -> Conversation:
         thousandths = [[round(SCALE * fraction) for fraction in box.fractions()] for box in boxes]
         return BEGIN + str(thousandths).replace(" ", "") + END
 
-    return conversation.replacing(MARKERS, write)
+    return replace(conversation.replacing(MARKERS, write), boxes=())
 
 
 def without_box_tokens(answer: str) -> str:

@@ -8,7 +8,7 @@ from tunebook import BadRow, InputError
 from tunebook.conversations import split_reasoning
 from tunebook.vlm import Conversation, TextEncoder
 
-from .turns import Tokens, ends_thinking
+from .turns import Tokens, has_reasoning, row_thinks, turn_modes
 
 ASSISTANT, USER, OBSERVATION, END_OF_TEXT = "<|assistant|>", "<|user|>", "<|observation|>", "<|endoftext|>"
 # A turn has no closing token: the model stops by writing the next turn's role.
@@ -24,7 +24,7 @@ NO_THINKING_PROMPT = "\n<think></think>\n"
 
 
 class Chat:
-    def __init__(self, processor: Any, *, thinking: bool) -> None:
+    def __init__(self, processor: Any, *, thinking: bool | None) -> None:
         self._processor, self._thinking = processor, thinking
         self.encoder = TextEncoder(processor.tokenizer, CONTROL_TOKENS)
         if not processor.chat_template:
@@ -36,7 +36,7 @@ class Chat:
 
     def render(self, conversation: Conversation) -> str:
         """With a stop token after the last answer, or with the prompt for an answer if it has none."""
-        modes = self._modes(conversation)
+        modes = turn_modes(conversation, self._thinking)
         messages = self.encoder.shield(conversation.messages)
         messages = [*map(_for_template, messages, modes)]
         try:
@@ -44,7 +44,7 @@ class Chat:
                 messages,
                 tools=self.encoder.shield(conversation.tools),
                 add_generation_prompt=not conversation.has_answer,
-                enable_thinking=self._row_thinks(conversation),
+                enable_thinking=row_thinks(conversation, self._thinking),
                 tokenize=False,
             )
         except jinja2.TemplateError as error:
@@ -55,18 +55,6 @@ class Chat:
             text = text.removesuffix(THINKING_PROMPT) + NO_THINKING_PROMPT
         return text
 
-    def _row_thinks(self, conversation: Conversation) -> bool:
-        return self._thinking if conversation.thinking is None else conversation.thinking
-
-    def _modes(self, conversation: Conversation) -> list[bool]:
-        """For each message, whether thinking is on. A question that ends in /nothink turns it off until the next."""
-        modes, thinks = [], self._row_thinks(conversation)
-        for message in conversation.messages:
-            if message["role"] == "user" and self._row_thinks(conversation):
-                thinks = not ends_thinking(message["content"])
-            modes.append(thinks)
-        return modes
-
     def tokenise(self, conversation: Conversation, text: str) -> Tokens:
         """`text` is the rendering, with its media expanded.
 
@@ -75,23 +63,25 @@ class Chat:
         """
         ids = self.encoder.encode(text)
         openings = [position + 1 for position, token in enumerate(ids) if token == self._assistant]
-        with_modes = zip(conversation.messages, self._modes(conversation), strict=True)
-        turns = [(message, thinks) for message, thinks in with_modes if message["role"] == "assistant"]
+        modes = turn_modes(conversation, self._thinking)
+        turns = [place for place, message in enumerate(conversation.messages) if message["role"] == "assistant"]
         if len(openings) != len(turns) + (not conversation.has_answer):
             raise BadRow(f"the chat template wrote {len(openings)} assistant turns for its {len(turns)} answers")
 
         empty_thought = self.encoder.encode(NO_THINKING_PROMPT)
+        is_mode_chosen = self._thinking is not None or conversation.thinking is not None
         answers, dropped_reasoning = [], False
-        for opening, (turn, thinks) in zip(openings, turns, strict=False):
-            has_reasoning = bool(turn.get("reasoning_content", "").strip() or split_reasoning(turn["content"])[0])
-            dropped = has_reasoning and ids[opening : opening + len(empty_thought)] == empty_thought
-            # An empty thought in place of real reasoning is no target: it would teach the model not to think.
-            given = empty_thought if dropped or not thinks else self.encoder.encode(THINKING_PROMPT)
+        for opening, place in zip(openings, turns, strict=False):
+            is_empty = ids[opening : opening + len(empty_thought)] == empty_thought
+            dropped = is_empty and has_reasoning(conversation.messages[place])
+            # An empty thought would teach the model not to think, so it is a target only where the user asks for that.
+            is_given = dropped or not modes[place] or (is_empty and not is_mode_chosen)
+            given = empty_thought if is_given else self.encoder.encode(THINKING_PROMPT)
             if ids[opening : opening + len(given)] != given:
                 raise BadRow("the chat template does not open its answers as GLM-4.5V's does")
             stop = next(position for position in range(opening, len(ids)) if ids[position] in self.stop_tokens)
             answers.append(range(opening + len(given), stop + 1))
-            dropped_reasoning |= dropped
+            dropped_reasoning |= dropped and place not in conversation.unsupervised
         return Tokens(ids, answers, answers[-1].start if conversation.has_answer else len(ids), dropped_reasoning)
 
 

@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from tunebook import BadRow, InputError
-from tunebook.conversations import all_pages, check_turns, require_video_support
-from tunebook.data import Fields, Reader, Row, Rows, Selection, open_inputs
-from tunebook.vlm import CONVERSATION_COLUMNS, Conversation, View, read_conversation
+from tunebook.conversations import all_pages, check_turns, last_answer, require_video_support
+from tunebook.data import Fields, Media, Reader, Row, Rows, Selection, open_inputs
+from tunebook.vlm import CONVERSATION_COLUMNS, Conversation, View, note_text, read_conversation
 
 from ..config import Config
-from .turns import ends_thinking
+from .turns import ends_thinking, row_thinks, split_at_reasoning
+
+FURTHER_SAMPLES = "further samples"  # in `Fields.numbers`
+BYTES_OF_BOX, BYTES_OF_TOOL_HEADER = 64, 1024  # at most, once they are written out
 
 
 def make_reader(config: Config, *, labelled: bool = True, training: bool = False) -> Reader[Conversation]:
@@ -20,7 +24,8 @@ def make_reader(config: Config, *, labelled: bool = True, training: bool = False
     return Reader(
         parse=partial(_parse, config, labelled, are_pairs),
         columns=CONVERSATION_COLUMNS,
-        shares=Conversation.files,
+        shares=_shares,
+        asks=Conversation.inputs,
         purpose=f"labelled, pairs: {are_pairs}" if labelled else "unlabelled",
     )
 
@@ -51,14 +56,52 @@ def _parse(config: Config, labelled: bool, is_pair: bool | None, row: Fields) ->
         if kind == "video" and not (position in conversation.views and conversation.views[position].frames):
             require_video_support()
     row.settings |= _own_pixel_limits(conversation, config)
-    if (thinking := _own_mode(conversation)) is None:
-        config.default_for_row("thinking")  # `Chat` applies it, if there is one.
-    else:
-        row.settings["thinking"] = thinking
+    conversation = _with_mode(conversation, row, config, labelled)
+    size = text_bytes(conversation)
+    may_be_long = labelled and 2 * size > config.max_new_tokens
+    answer = len(str(conversation.messages[last_answer(conversation)]).encode()) if may_be_long else 0
+    note_text(row, config, size, answer + BYTES_OF_BOX * len(conversation.boxes))
+    if is_pair is False and (further := len(samples_of(conversation, config)) - 1):
+        row.numbers[FURTHER_SAMPLES] = further
     if own := [message["content"] for message in conversation.messages if message["role"] == "system"]:
         row.settings["system"] = own[0]
     elif system := config.default_for_row("system"):
         return conversation.with_system(system)
+    return conversation
+
+
+def samples_of(conversation: Conversation, config: Config) -> list[Conversation]:
+    """For training."""
+    return split_at_reasoning(conversation, config.thinking) if config.earlier_reasoning else [conversation]
+
+
+def text_bytes(conversation: Conversation) -> int:
+    """At least its tokens, without those of its images. The keys of the messages make up for the template's marks."""
+    size = len(str(conversation.messages).encode()) + BYTES_OF_BOX * sum(map(len, conversation.boxes))
+    size += len(str(conversation.tools).encode()) + BYTES_OF_TOOL_HEADER if conversation.tools else 0
+    return max(size, text_bytes(conversation.rejected)) if conversation.rejected else size
+
+
+def _shares(conversation: Conversation) -> list[Media | str]:
+    """Without images, the same questions under another system prompt."""
+    if conversation.media or conversation.messages[0]["role"] != "system":
+        return [*conversation.files()]
+    return [" ".join(map(str, [*conversation.inputs()][-1][1:]))] if conversation.has_answer else []
+
+
+def _with_mode(conversation: Conversation, row: Fields, config: Config, labelled: bool) -> Conversation:
+    """Notes the mode that the row brings along. `Chat` applies --thinking to one that has none."""
+    if (own := _own_mode(conversation)) is not None:
+        row.settings["thinking"] = own
+    elif config.thinking is None and labelled:
+        thinks = row.settings["thinking"] = row_thinks(conversation, None)
+        if worse := conversation.rejected:  # Both answers must follow the same prompt.
+            thinks = row.settings["thinking"] = thinks or row_thinks(worse, None)
+            return replace(conversation, thinking=thinks, rejected=replace(worse, thinking=thinks))
+    else:
+        config.default_for_row("thinking")
+        if config.thinking is None:  # A reference in the input of `predict` must not decide.
+            return replace(conversation, thinking=True)
     return conversation
 
 

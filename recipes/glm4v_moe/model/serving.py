@@ -32,7 +32,7 @@ def without_defaults(template: str) -> str:
 def _defaults(config: Config) -> list[str]:
     """Lines to go before the template. Where the training rows differed, a request must choose, as `predict` must."""
     undecided = dict(config.undecided)
-    thinking = f"{{%- set enable_thinking = {str(config.thinking).lower()} -%}}"
+    thinking = f"{{%- set enable_thinking = {str(config.thinking is not False).lower()} -%}}"
     if "thinking" in undecided:
         thinking = '{{- raise_exception("This model was tuned with and without thinking. Give enable_thinking.") -}}'
     lines = ["{%- if enable_thinking is not defined -%}", thinking, "{%- endif -%}"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tunebook import InputError
 from tunebook.data import check_records, collecting, open_evaluation
 from tunebook.sources import resolve_source
-from tunebook.vlm import TextSample
+from tunebook.vlm import TextSample, with_room_for_answers
 
 from ..config import Config
 from ..data import Conversations, load_processor, open_splits
@@ -21,10 +21,12 @@ def run_check(config: Config) -> None:
         raise InputError("check takes either the input of predict, or --eval-data-path")
     config, source = collecting(config), resolve_source(config, tiny_writer(config), weights=False)
     if config.data_path and not is_unlabelled:
-        datasets = [dataset for dataset in open_splits(config, source) if dataset is not None]
+        *both, config = open_splits(config, source)
+        datasets = [dataset for dataset in both if dataset is not None]
     else:
         records = open_questions(config) if is_unlabelled else open_evaluation(config, make_reader(config))
         datasets = [Conversations(records, load_processor(config, source), config, training=False)]
+        config = with_room_for_answers(config, *datasets)
 
     def warnings_of(dataset: Conversations, sample: TextSample) -> Iterator[str]:
         answer_tokens = len(sample.input_ids) - sample.prompt_length

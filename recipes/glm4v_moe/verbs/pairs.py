@@ -1,6 +1,7 @@
 """The `pairs` verb."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..data import Conversations, load_processor
 from ..inputs.boxes import answer_iou, with_boxes_written, without_box_tokens
 from ..inputs.chat import Chat
 from ..inputs.reader import make_reader
+from ..inputs.turns import row_thinks
 from ..model.parts import load_model
 from ..model.tiny import tiny_writer
 
@@ -37,7 +39,9 @@ def badness(conversation: Conversation, output: Output, *, fold_case: bool) -> f
     return Levenshtein.normalized_distance(answer, reference)
 
 
-def as_pair(conversation: Conversation, output: Output, name: Callable[[Media], Any]) -> Row:
+def as_pair(conversation: Conversation, output: Output, name: Callable[[Media], Any], *, thinking: bool | None) -> Row:
+    """The pair says in which mode it was answered, which its two answers might not show."""
+    conversation = replace(conversation, thinking=row_thinks(conversation, thinking))
     return pair_row(with_boxes_written(conversation), output.text, name, is_cut=not output.stopped)
 
 
@@ -54,6 +58,6 @@ def run_pairs(config: Config) -> None:
         generate=partial(generate, stop_tokens=chat.stop_tokens),
         decode=chat.encoder.decode,
         badness=partial(badness, fold_case=config.fold_case),
-        as_pair=as_pair,
+        as_pair=partial(as_pair, thinking=config.thinking),
     )
     mine_pairs(miner, config, source)

@@ -11,5 +11,5 @@ from ..model.tiny import tiny_writer
 
 def run_plan(config: Config) -> None:
     source = resolve_source(config, tiny_writer(config), weights=False)
-    data = open_splits(config, source) if config.data_path else (None, None)
-    plan_run(load_config(source), PARTS, config, source, data)
+    dataset, held_out, config = open_splits(config, source) if config.data_path else (None, None, config)
+    plan_run(load_config(source), PARTS, config, source, (dataset, held_out))

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from tunebook.cli.argv import SEVERAL_PATHS, given_values
 from tunebook.core.errors import log
 from tunebook.settings.common import RunConfig
-from tunebook.settings.marks import COMMON, declaring, flag, group_of, marks_of, uses
+from tunebook.settings.marks import COMMON, declaring, flag, group_of, is_switch, marks_of, uses
 
 TYPE_NAMES = {int: "N", float: "NUMBER", str: "TEXT", Path: "PATH"}
 
@@ -70,13 +70,13 @@ def _arguments(owner: type, field: dataclasses.Field[Any], prefix: str = "") -> 
             yield from _arguments(kind, inner, f"{name}.")
         return
     if field.default not in (None, (), dataclasses.MISSING):
-        text += f" Default: {('on' if field.default else 'off') if kind is bool else field.default}."
+        text += f" Default: {('on' if field.default else 'off') if is_switch(kind) else field.default}."
     options = (
         {"action": "store_true"}
-        if kind is bool
+        if is_switch(kind)
         else {"metavar": _type_name(kind) + " ..." * name.endswith("data_path")}
     )
-    flags = [flag(name), flag(f"{prefix}no_{field.name}")] if kind is bool else [flag(name)]
+    flags = [flag(name), flag(f"{prefix}no_{field.name}")] if is_switch(kind) else [flag(name)]
     yield flags, options | {"help": text.replace("%", "%%")}
 
 

@@ -15,7 +15,7 @@ from tunebook.cli.argv import with_paths_joined
 from tunebook.cli.help import format_help
 from tunebook.core.errors import InputError
 from tunebook.settings.common import RunConfig
-from tunebook.settings.marks import flag
+from tunebook.settings.marks import flag, is_switch
 from tunebook.sources.models import TINY
 
 C = TypeVar("C", bound=RunConfig)
@@ -42,6 +42,10 @@ def parse(config_type: type[C], verbs: Sequence[str], argv: Sequence[str], folde
 
     def build(*layers: Layer) -> C:
         arguments = with_paths_joined(_to_flags(config_type, _merge(layers, flags))) + with_paths_joined(flags)
+        # tyro wants a value for a switch that may also be left open.
+        for name in (name for name, kind in typing.get_type_hints(config_type).items() if kind == bool | None):
+            spelled = {flag(name): f"{flag(name)}=True", flag(f"no_{name}"): f"{flag(name)}=False"}
+            arguments = [spelled.get(word.replace("_", "-"), word) for word in arguments]
         return tyro.cli(config_type, args=arguments, prog=f"{folder.name} {verb}")
 
     config_file = _flag_value(flags, "--config")
@@ -139,12 +143,14 @@ def _checked(content: Mapping[Any, Any], config_type: type[RunConfig], path: obj
     settings = {}
     for key, value in content.items():
         name = str(key).replace("-", "_")
-        negated = name not in names and types.get(name.removeprefix("no_")) is bool
+        negated = name not in names and is_switch(types.get(name.removeprefix("no_")))
         name = name.removeprefix("no_") if negated else name
         if name not in names:
             close = difflib.get_close_matches(name, names, n=1)
             raise InputError(f"{path}: unknown key {key}" + (f"; did you mean {close[0]}?" if close else ""))
-        if types[name] is bool:
+        if value is None and type(None) in typing.get_args(types[name]) and is_switch(types[name]):
+            continue
+        if is_switch(types[name]):
             if str(value).lower() not in _FlagLoader.bool_values:
                 raise InputError(f"{path}: {key} must be true or false, not {value!r}")
             value = _FlagLoader.bool_values[str(value).lower()]
@@ -176,7 +182,7 @@ def _to_flags(config_type: type, settings: Mapping[str, Any], prefix: str = "") 
             if value and not isinstance(value, dict):
                 raise InputError(f"{prefix}{key} takes the keys {', '.join(typing.get_type_hints(kind))}, not {value}")
             flags += _to_flags(kind, value or {}, f"{prefix}{name}.")
-        elif kind is bool:
+        elif is_switch(kind):
             is_on = _FlagLoader.bool_values.get(str(value).lower())
             flags.append(flag(prefix + (name if is_on else f"no_{name}")))
         elif isinstance(value, list):

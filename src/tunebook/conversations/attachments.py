@@ -13,6 +13,7 @@ from tunebook.data.images import Media, find_media, is_image, is_stray, with_pag
 
 KINDS = ("image", "video")
 MARKER = re.compile(r"<(image|video)>")
+MEDIA_NAME = re.compile(r"\.(?:mp4|m4v|mov|avi|mkv|webm|mpe?g|gif|png|jpe?g|webp|tiff?|bmp|heic|pdf)\b", re.IGNORECASE)
 LOOKALIKE = re.compile(r"<\|?(?:image|video|img)[\w |]{0,12}>", re.IGNORECASE)
 
 
@@ -49,6 +50,24 @@ def split_at_markers(text: str) -> list[Message]:
 def media_parts(messages: list[Message]) -> list[Message]:
     contents = [message["content"] for message in messages if isinstance(message["content"], list)]
     return [part for content in contents for part in content if part["type"] != "text"]
+
+
+def keep_as_text(row: Fields, messages: list[Message], kinds: set[str]) -> None:
+    """A row without such files may speak of the HTML tag. A marker whose file is missing stays a marker."""
+    if not kinds or any(MEDIA_NAME.search(str(value)[-300:]) for value in row.values()):
+        return
+    for content in (message["content"] for message in messages if isinstance(message["content"], list)):
+        text = "".join(part.get("text", f"<{part['type']}>") for part in content)
+        for kind in kinds:
+            is_named = re.search(rf"</{kind}>|`<{kind}>`|<{kind}> (?:tag|element)|(?:tag|element) <{kind}>", text, re.I)
+            is_in_sentence = kind == "video" and len(re.findall(rf"\w <{kind}> ?[\w,.?]", text)) == text.count(
+                f"<{kind}>"
+            )
+            if is_named or is_in_sentence:
+                content[:] = [
+                    {"type": "text", "text": f"<{kind}>"} if part["type"] == kind else part for part in content
+                ]
+                row.notes += [f"have <{kind}> in a question and no {kind}, so it stays text"] * (f"<{kind}>" in text)
 
 
 def mark_first_question(row: Fields, messages: list[Message], kinds: list[str]) -> None:

@@ -1,7 +1,7 @@
 """ms-swift's `objects`: the names and the boxes that <ref-object> and <bbox> stand for in a row's text."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tunebook.conversations.values import Message, as_list, as_number, from_json, is_blank, map_texts
@@ -22,6 +22,7 @@ class Box:
     coordinates: tuple[float, ...]  # x1, y1, x2, y2, or a point's x, y
     scale: int | None
     image: Media | None  # whose pixels they count, without a scale
+    is_stated: bool = True  # whether the row gives its bbox_type
 
     def fractions(self) -> list[float]:
         """Of the upright image's width and height, from 0 to 1. This reads the image's header."""
@@ -49,6 +50,7 @@ def take_objects(row: Fields, messages: list[Message], images: list[Media]) -> t
     else:
         names, boxes = _from_entries([row.inner(entry, "objects") for entry in as_list(given)], images)
 
+    boxes = _as_fractions_if_all_are(boxes)
     for marker, values, what in ((NAME_MARKER, names, "name(s)"), (BOX_MARKER, boxes, "box(es)")):
         if values and marker not in text:
             row.notes.append(f"have no {marker} marker for the {what} in their objects, which are not used")
@@ -59,6 +61,20 @@ def take_objects(row: Fields, messages: list[Message], images: list[Media]) -> t
     if str(named).count(BOX_MARKER) != text.count(BOX_MARKER):
         raise BadRow(f"an object's name contains {BOX_MARKER}")
     return named, boxes if BOX_MARKER in text else []
+
+
+def _as_fractions_if_all_are(boxes: list[list[Box]]) -> list[list[Box]]:
+    """Nobody marks an object inside the first pixel, so such numbers are shares of the image's sides."""
+    in_pixels = [box for own in boxes for box in own if box.scale is None]
+    small = [box for box in in_pixels if max(box.coordinates) <= 1 + OVERHANG and any(box.coordinates)]
+    if len(small) < sum(any(box.coordinates) for box in in_pixels) or any(box.is_stated for box in small):
+        for box in (box for box in small if not all(value.is_integer() for value in box.coordinates)):
+            raise BadRow(
+                f"its box {_shown(box.coordinates)} is in pixels, but lies inside the first one. "
+                "For numbers from 0 to 1, set its bbox_type to norm1"
+            )
+        return boxes
+    return [[replace(box, scale=1, image=None) if box in small else box for box in own] for own in boxes]
 
 
 def _from_columns(objects: Fields, images: list[Media]) -> tuple[list[Any], list[list[Box]]]:
@@ -88,13 +104,14 @@ def _box(values: Any, kind: Any, number: Any, images: list[Media]) -> Box:
     coordinates = tuple(as_number(value, "a box's coordinate") for value in as_list(values))
     if len(coordinates) not in (2, 4) or any(a > b for a, b in zip(coordinates, coordinates[2:], strict=False)):
         raise BadRow(f"its box {_shown(coordinates)} is neither [left, top, right, bottom] nor a point [x, y]")
+    is_stated = bool(kind)
     if (kind := str(kind or "real").replace("_", "")) not in SCALES:
         raise BadRow(f"its bbox_type is {kind}; the types are {', '.join(SCALES)}")
     if SCALES[kind]:
         return Box(coordinates, SCALES[kind], None)
     if number not in range(len(images)):
         raise BadRow(f"a box is in pixels of image {number!r}, counted from 0, but it has {len(images)} image(s)")
-    return Box(coordinates, None, images[int(number)])
+    return Box(coordinates, None, images[int(number)], is_stated)
 
 
 def _shown(coordinates: tuple[float, ...]) -> str:

@@ -40,6 +40,11 @@ class View:
     max_frames: int | None = None
     frame_count: int | None = None
 
+    @property
+    def is_clip(self) -> bool:
+        """Whether it shows something else than its file does."""
+        return bool(self.frames or self.start or self.end)
+
 
 def take_settings(fields: Fields, names_of: Names = PART_NAMES) -> Settings:
     """Arguments for `View`."""

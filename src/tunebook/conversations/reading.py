@@ -1,13 +1,14 @@
 """From a row to a `Conversation`."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tunebook.conversations.attachments import (
     KINDS,
+    keep_as_text,
     mark_first_question,
     media_parts,
     place_listed,
@@ -20,6 +21,7 @@ from tunebook.conversations.forms import take_rejected_turns, take_turns
 from tunebook.conversations.marks import ROW_MARKS, check_row_marks
 from tunebook.conversations.options import ROW_SETTINGS, View, take_row_settings
 from tunebook.conversations.rejected import Rejected, count_shared_turns, take_rejected
+from tunebook.conversations.tool_results import put_results_in_order
 from tunebook.conversations.turns import Transcript
 from tunebook.conversations.values import Message, as_list, from_json, map_texts, take_filled
 from tunebook.core.errors import BadRow
@@ -54,6 +56,33 @@ class Conversation:
     def files(self) -> list[Media]:
         """Its images and videos, with every frame of a video that is given as images."""
         return [media for _, media in self.media] + [frame for view in self.views.values() for frame in view.frames[1:]]
+
+    def inputs(self) -> Iterator[list[Media | str]]:
+        """For `Reader.asks`: what each supervised answer follows, without the answers before it."""
+        asked: list[Media | str] = []
+        media = iter(enumerate(self.media))
+        for place, message in enumerate(self.messages):
+            if message["role"] == "assistant":
+                if place not in self.unsupervised:
+                    yield asked[:]
+            elif isinstance(content := message["content"], str):
+                asked.append(content)
+            else:  # Where an image stands in its question makes no other input.
+                asked.append("".join([part.get("text", "") for part in content]))
+                for number, (_, file) in [next(media) for part in content if part["type"] != "text"]:
+                    view = self.views.get(number)
+                    asked += [file, *view.frames, f"{view.start} {view.end}"] if view and view.is_clip else [file]
+
+    def up_to(self, count: int) -> "Conversation":
+        """Its first messages. Any boxes must have been written into them."""
+        files = len(media_parts(self.messages[:count]))
+        return replace(
+            self,
+            messages=self.messages[:count],
+            media=self.media[:files],
+            views={place: view for place, view in self.views.items() if place < files},
+            unsupervised=frozenset(place for place in self.unsupervised if place < count),
+        )
 
     def with_system(self, system: str) -> "Conversation":
         return replace(
@@ -142,6 +171,9 @@ def _read(
         raise LeftOut("the loss is off for all their answers")
 
     parts, media, views = _placed_media(row, transcript, place_unmarked), [], {}
+    if transcript.answered:  # Only now, since the row lists its files in the order of its own turns.
+        put_results_in_order(transcript)
+        parts = media_parts(messages)
     settings, thinking = ({}, None) if ROW_SETTINGS.isdisjoint(row) else take_row_settings(row, parts)
     for position, part in enumerate(parts):
         file, view = resolve(part, folder, settings)
@@ -162,6 +194,10 @@ def _placed_media(row: Fields, transcript: Transcript, place_unmarked: bool) -> 
     listed += transcript.listed
     if not (listed or parts):
         return []
+    if parts and (absent := {part["type"] for part in parts} - {kind for kind, _ in listed}):
+        keep_as_text(row, messages, absent - {part["type"] for part in parts if len(part) > 1})
+        if not (parts := media_parts(messages)) and not listed:
+            return []
     if place_unmarked and not parts:
         mark_first_question(row, messages, [kind for kind, _ in listed])
     for kind in KINDS:

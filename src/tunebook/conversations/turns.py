@@ -45,11 +45,16 @@ class Transcript:
         self.messages: list[Message] = []
         self.unsupervised: set[int] = set()
         self.listed: list[tuple[str, Any]] = []  # the files that turns list for the row's markers
+        # By the place in `messages`: the ids of an answer's calls, and the id or the name that a result gives.
+        self.call_ids: dict[int, list[Any]] = {}
+        self.answered: dict[int, dict[str, Any]] = {}
         self.answer_start: int | None = None  # in `messages`, if the answer has a field of its own
 
     def keep_first(self, count: int) -> None:
         del self.messages[count:]
         self.unsupervised = {place for place in self.unsupervised if place < count}
+        self.call_ids = {place: ids for place, ids in self.call_ids.items() if place < count}
+        self.answered = {place: names for place, names in self.answered.items() if place < count}
 
     def add_text(self, role: str, text: str) -> None:
         self.messages.append({"role": role, "content": text_parts(text) if role == "user" else text})
@@ -87,7 +92,7 @@ class Transcript:
             return
         drop_other_marks(turn)
         if role == "tool":
-            take_filled(turn, "tool_call_id", "name")  # Templates pair results with calls by their order.
+            self.answered[len(self.messages)] = take_filled(turn, "tool_call_id", "call_id", "name")
             content = json.dumps(content, ensure_ascii=False) if is_data(content) else content
         parts = [read_part(part, turn) for part in as_list(content)]
         parts = with_markers_placed(parts) if role == "user" else parts
@@ -127,6 +132,7 @@ class Transcript:
             self.unsupervised.update([last + 1] if is_on is False else [])
         if calls:
             self.messages[-1].setdefault("tool_calls", []).extend(_tool_call(call, turn) for call in calls)
+            self.call_ids.setdefault(len(self.messages) - 1, []).extend(c.get("id") or c.get("call_id") for c in calls)
 
 
 def _answer(content: Any, turn: Fields, is_on: bool | None) -> tuple[Message, list[Any], bool | None]:
@@ -174,7 +180,7 @@ def _tool_call(call: Any, turn: Fields) -> Message:
     if not isinstance(call, dict):
         raise BadRow("a tool call needs a name")
     function = turn.inner(call, "tool_calls")
-    take_filled(function, "id", "type", "index")
+    take_filled(function, "id", "call_id", "type", "index")
     if isinstance(function.get("function"), dict):
         function = function.inner(function.pop("function"), "function")
     if not isinstance(name := function.take("name"), str):

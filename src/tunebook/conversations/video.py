@@ -5,6 +5,7 @@ import io
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -79,48 +80,62 @@ def require_video_support() -> None:
         raise InputError("the data has videos, which need PyAV: pip install av")
 
 
-def read_frames(files: Sequence[Media], fps: float, sampling: FrameSampling) -> Video:
+def read_frames(files: Sequence[Media], fps: float, sampling: FrameSampling, white_level: int | None = None) -> Video:
     """Images that were taken `fps` times a second."""
     chosen = sampling.evenly_timed(len(files), fps)
-    frames = [np.asarray(load_image(files[number])) for number, _ in chosen]
+    frames = [np.asarray(load_image(files[number], white_level=white_level)) for number, _ in chosen]
     return _video(frames, chosen)
 
 
-def read_video(media: Media, sampling: FrameSampling) -> Video:
+@contextmanager
+def _opened(media: Media) -> Iterator[Any]:
     import av
 
     assert isinstance(media, Path | bytes), "only a document has pages"
-    name = media if isinstance(media, Path) else "in the row"
-
-    def open_file() -> av.container.InputContainer:
-        # A playlist could name remote files; only local ones may be opened.
-        file = str(media.absolute()) if isinstance(media, Path) else io.BytesIO(media)
-        return av.open(file, options={"protocol_whitelist": "file"})
-
+    file = str(media.absolute()) if isinstance(media, Path) else io.BytesIO(media)
     try:
-        with open_file() as container:
-            stream = container.streams.video[0]
-            if stream.width * stream.height > MAX_FRAME_PIXELS:
-                raise BadRow(f"the video {name} has frames of more than the limit of {MAX_FRAME_PIXELS:,} pixels")
-            # Headers often misstate the count. Packets that an edit list discards give no frame.
-            packets = [
-                (each.pts, each.duration) for each in container.demux(stream) if each.size and not each.is_discard
-            ]
-            if not packets:
-                raise BadRow(f"the video {name} is broken: it has no frames")
-            chosen, stamps = _choose(stream, packets, sampling)
-        kept, wanted = {}, {number for number, _ in chosen}
-        with open_file() as container:
-            for number, frame in _numbered_frames(container, stamps, chosen[0][0]):
-                if number in wanted:
-                    kept[number] = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-                if number >= chosen[-1][0]:
-                    break
-        if missing := wanted - kept.keys():
-            raise BadRow(f"the video {name} is broken: it lacks frame {min(missing) + 1} of {len(packets)}")
-        return _video([kept[number] for number, _ in chosen], chosen)
+        # A playlist could name remote files; only local ones may be opened.
+        with av.open(file, options={"protocol_whitelist": "file"}) as container:
+            yield container
     except (av.FFmpegError, IndexError) as error:
-        raise BadRow(f"the video {name} is broken: {error}") from None
+        raise BadRow(f"the video {_name(media)} is broken: {error}") from None
+
+
+def _name(media: Media) -> object:
+    return media if isinstance(media, Path) else "in the row"
+
+
+def _plan(media: Media, sampling: FrameSampling) -> tuple[tuple[int, int], list[tuple[int, float]], list[int]]:
+    """The stored width and height, and what `_choose` gives."""
+    with _opened(media) as container:
+        stream = container.streams.video[0]
+        if stream.width * stream.height > MAX_FRAME_PIXELS:
+            raise BadRow(f"the video {_name(media)} has frames of more than the limit of {MAX_FRAME_PIXELS:,} pixels")
+        # Headers often misstate the count. Packets that an edit list discards give no frame.
+        packets = [(each.pts, each.duration) for each in container.demux(stream) if each.size and not each.is_discard]
+        if not packets:
+            raise BadRow(f"the video {_name(media)} is broken: it has no frames")
+        return (stream.width, stream.height), *_choose(stream, packets, sampling)
+
+
+def video_outline(media: Media, sampling: FrameSampling) -> tuple[tuple[int, int], list[float]]:
+    """The two sides of its frames, and the times that `read_video` takes, without decoding any."""
+    size, chosen, _ = _plan(media, sampling)
+    return size, [time for _, time in chosen]
+
+
+def read_video(media: Media, sampling: FrameSampling) -> Video:
+    _, chosen, stamps = _plan(media, sampling)
+    kept, wanted = {}, {number for number, _ in chosen}
+    with _opened(media) as container:
+        for number, frame in _numbered_frames(container, stamps, chosen[0][0]):
+            if number in wanted:
+                kept[number] = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+            if number >= chosen[-1][0]:
+                break
+    if missing := wanted - kept.keys():
+        raise BadRow(f"the video {_name(media)} is broken: it lacks frame {min(missing) + 1}")
+    return _video([kept[number] for number, _ in chosen], chosen)
 
 
 def _choose(stream: Any, packets: list[Any], sampling: FrameSampling) -> tuple[list[tuple[int, float]], list[int]]:

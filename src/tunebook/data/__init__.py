@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from tunebook.data.batches import Batches, evaluation_batches
     from tunebook.data.check import SUPERVISED_MARKS, check_records, collecting
     from tunebook.data.feature_cache import FeatureCache
-    from tunebook.data.fields import Fields, LeftOut
+    from tunebook.data.fields import Fields, LeftOut, TooLong
     from tunebook.data.formats.arrow import arrow_files
     from tunebook.data.formats.json_csv import lower_keys
     from tunebook.data.formats.pdf_tiff import DocumentPage
@@ -27,12 +27,13 @@ if TYPE_CHECKING:
     )
     from tunebook.data.opening import open_evaluation, open_inputs, open_training
     from tunebook.data.pinned_rows import PinnedRows
-    from tunebook.data.reader import Reader
+    from tunebook.data.reader import GroupName, Reader
     from tunebook.data.row_settings import rows_used, with_training_defaults
     from tunebook.data.rows import Row, Rows, Unlabelled, as_text, image_rows, open_rows
     from tunebook.data.samples import Batch, MicroBatch, Sample, note_losses
     from tunebook.data.selection import Selection
     from tunebook.data.splits import Part, metadata_file, split_folders, split_of
+    from tunebook.data.white_level import with_white_level
 
 __all__ = [
     "Batches", "evaluation_batches", "SUPERVISED_MARKS", "FeatureCache", "lower_keys", "Media", "files_under",
@@ -40,6 +41,7 @@ __all__ = [
     "image_rows", "open_rows", "MicroBatch", "Sample", "arrow_files", "read_text", "Reader", "Fields", "LeftOut",
     "Unlabelled", "Part", "metadata_file", "split_folders", "split_of", "Selection", "open_training", "open_evaluation",
     "open_inputs", "check_records", "collecting", "note_losses", "Batch", "DocumentPage", "pages_of",
-    "choose_validation", "rows_used", "with_training_defaults", "PinnedRows",
+    "choose_validation", "rows_used", "with_training_defaults", "PinnedRows", "GroupName", "TooLong",
+    "with_white_level",
 ]  # fmt: skip
 __getattr__ = on_first_use(__name__)

@@ -15,7 +15,7 @@ from tunebook.core.errors import BadRow, InputError, RunError, as_run_error, log
 from tunebook.data.bad_rows import stop_for_bad_rows
 from tunebook.data.costs import sample_costs
 from tunebook.data.dataset import Dataset, records_of, sources_of
-from tunebook.data.samples import Batch, DataSources, MicroBatch, S
+from tunebook.data.samples import Batch, DataSources, MicroBatch, S, log_shrinking
 from tunebook.data.sampling import Limits, MixedOrder, Order, assign_to_ranks, pack
 from tunebook.data.workers import load_ahead
 from tunebook.hardware import ranks
@@ -35,6 +35,7 @@ class _Summary:
     branches: list[frozenset[str]] = field(default_factory=list)
     totals: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
+    scales: Counter[int] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
     failure: RunError | None = None
 
@@ -66,8 +67,10 @@ class Batches(Generic[S]):
         self._rank = ranks.rank() // self._copies
         self._device = resolve_device(config.device)
         self._notes: Counter[str] = Counter()
+        self._scales: Counter[int] = Counter()
         self._skipped: set[str] = set()
         self._costs: np.ndarray | None = None
+        self._longest_sample = None if evaluation else config.longest_sample
         if evaluation:
             self._limits = limits or Limits(config.eval_batch_size, config.token_limit(evaluation=True))
             self.order = Order(len(dataset), self._limits.samples * self._data_ranks, seed=None)
@@ -100,7 +103,7 @@ class Batches(Generic[S]):
         if steps and self._config.balance and (self._data_ranks > 1 or self._lot < self.order.batch_size):
             is_short = len(steps) < self.order.steps_per_epoch
             wanted = [i for step in steps for i in self.order.indices(step)] if is_short else range(len(self.dataset))
-            self._costs = sample_costs(self.dataset, wanted)
+            self._costs = sample_costs(self.dataset, wanted).clip(0, self._longest_sample)
         loader = load_ahead(self, steps, self._config, self._device)
         loaded_any = False
         try:
@@ -141,6 +144,7 @@ class Batches(Generic[S]):
             for sample in samples:
                 summary.totals.update(samples=1, tokens=sample.tokens, count=sample.count)
                 summary.notes.update(sample.notes)
+                summary.scales[round(100 * sample.image_scale)] += 1
             micro_batches += self._pack(samples) if self._limits.tokens and samples else [samples]
         summary.branches = [frozenset().union(*(sample.branches for sample in samples)) for samples in micro_batches]
         return micro_batches, summary
@@ -176,6 +180,11 @@ class Batches(Generic[S]):
             if note not in self._notes:
                 log.warning("a sample %s; the total follows at the end", note)
             self._notes[note] += count
+        is_first = set(self._scales) <= {100}
+        for summary in summaries:
+            self._scales.update(summary.scales)
+        if is_first and step < self.total_steps and (smallest := min(self._scales, default=100)) < 100:
+            log.info("an image was shrunk to %d%% of its width and height; the total follows at the end", smallest)
 
         totals = sum((summary.totals for summary in summaries), Counter[str]())
         # All ranks make as many forward passes as the busiest.
@@ -195,6 +204,7 @@ class Batches(Generic[S]):
         )
 
     def _report(self) -> None:
+        log_shrinking(self._scales)
         for note, count in self._notes.items():
             log.warning("%d time(s), a sample %s", count, note)
         if self._skipped:

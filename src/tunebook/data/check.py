@@ -14,7 +14,7 @@ from tunebook.console import USERS_TEXT, track
 from tunebook.core.errors import BadRow, InputError, first_few, log
 from tunebook.data.dataset import Dataset
 from tunebook.data.images import Media, load_image
-from tunebook.data.samples import S
+from tunebook.data.samples import S, log_shrinking
 from tunebook.data.selection import Selection
 from tunebook.data.survey import share_key
 from tunebook.settings.common import DataSettings
@@ -48,53 +48,37 @@ def check_records(datasets: Sequence[Any], warnings_of: Callable[[Any, Any], Ite
     Open them with `collecting(config)`. `warnings_of` a dataset and a sample gives words to follow "a sample".
     """
     problems: list[str] = []
-    contents, shares = [], []
     for dataset in datasets:
         problems += dataset.problems
         names = dataset.records.sources.names
         title = dataset.records.path if len(dataset.records.shares) == 1 else Path(" + ".join(names))
-        contents.append(_inspect(dataset, title, problems, partial(warnings_of, dataset)))
-        shares.append(_look_at_shares(dataset.records))
-    if len(datasets) == 2:
-        _warn_of_repeats(*contents)
-        if leaks := {index: None for key, indices in shares[1].items() if key in shares[0] for index in indices}:
-            places = first_few([*map(datasets[1].records.where, sorted(leaks)[:6])], 3)
-            log.warning(
-                "%d evaluation row(s) share an image or a passage with the training data: %s",
-                len(leaks),
-                places.partition(" and ")[0],
-            )
+        _inspect(dataset, title, problems, partial(warnings_of, dataset))
+        _warn_of_dull_images(dataset.records, getattr(dataset, "white_level", None))
     _conclude(problems)
 
 
-def _look_at_shares(records: Selection[Any]) -> dict[int, list[int]]:
-    """Warns of images with nothing on them. Returns the records that hold each image or passage."""
-    holders: dict[int, list[int]] = {}
-    dull: dict[str, list[str]] = {}
-    for index in track(range(len(records)), "looking at images and passages", len(records)):
+def _warn_of_dull_images(records: Selection[Any], white_level: int | None) -> None:
+    seen, dull = set[int](), dict[str, list[str]]()
+    for index in track(range(len(records)), "looking at images", len(records)):
         for shared in records.shares[0].file.reader.shares(records[index]):
-            is_new = (key := share_key(shared)) not in holders
-            holders.setdefault(key, []).append(index)
-            if is_new and not isinstance(shared, str) and (fault := _dullness(shared)):
-                dull.setdefault(fault, []).append(records.where(index) if isinstance(shared, bytes) else str(shared))
+            if not isinstance(shared, str) and (key := share_key(shared)) not in seen:
+                seen.add(key)
+                if fault := _dullness(shared, white_level):
+                    dull.setdefault(fault, []).append(
+                        records.where(index) if isinstance(shared, bytes) else str(shared)
+                    )
     for fault, names in dull.items():
         log.warning("%d image(s) are %s: %s", len(names), fault, first_few(names))
-    return holders
 
 
-def _dullness(media: Media) -> str | None:
+def _dullness(media: Media, white_level: int | None) -> str | None:
     with suppress(BadRow):  # It is a video, or is listed as a bad row.
-        darkest, brightest = np.array(load_image(media).getextrema()).T
+        darkest, brightest = np.array(load_image(media, white_level=white_level).getextrema()).T
         if brightest.max() <= NEARLY_BLACK:
             return "nearly black"
         if (brightest - darkest).max() <= BLANK_RANGE:
             return "blank"
     return None
-
-
-def _warn_of_repeats(training: dict[str, str], evaluation: dict[str, str]) -> None:
-    if shared := [name for key, name in evaluation.items() if key in training]:
-        log.warning("%d evaluation sample(s) are in the training data too: %s", len(shared), first_few(shared))
 
 
 def _conclude(problems: list[str]) -> None:
@@ -105,9 +89,9 @@ def _conclude(problems: list[str]) -> None:
 
 def _inspect(
     dataset: Inspectable[Any], path: Path, problems: list[str], warnings_of: Callable[[Any], Iterable[str]]
-) -> dict[str, str]:
-    """Logs a summary, adds to `problems`, and returns the samples' ids by digest."""
-    lengths, shown, notes, ids = [], list[str](), Counter[str](), {}
+) -> None:
+    """Logs a summary, and adds to `problems`."""
+    lengths, shown, notes, scales = [], list[str](), Counter[str](), Counter[int]()
     for index in track(range(len(dataset)), f"reading {path.name}", len(dataset)):
         try:
             sample = dataset.load(index, 0)
@@ -116,18 +100,17 @@ def _inspect(
             continue
         lengths.append(sample.tokens + sample.cut_tokens)
         notes.update([*sample.notes, *warnings_of(sample)])
-        name, key = dataset.identify(index)
-        ids[key] = name
+        scales[round(100 * sample.image_scale)] += 1
         if len(shown) < SAMPLES_SHOWN:
-            shown.append(f"--- {name}\n{dataset.show(sample)}")
+            shown.append(f"--- {dataset.identify(index)[0]}\n{dataset.show(sample)}")
 
     log.info("%s: %d usable sample(s)", path, len(lengths))
     if any(lengths):
         figures = np.percentile(lengths, [0, 50, 90, 99, 100], method="higher")
         log.info("tokens per sample: least %d, median %d, 90%% %d, 99%% %d, most %d", *figures)
+    log_shrinking(scales)
     for note, count in notes.items():
         log.warning("%d time(s), a sample %s", count, note)
     if shown:
         text = "\n".join(shown)
         log.info("the first samples, with what is supervised in %s:\n%s", SUPERVISED_MARKS, text, extra=USERS_TEXT)
-    return ids

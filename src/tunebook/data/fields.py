@@ -16,6 +16,14 @@ class LeftOut(BadRow):
     """A sound row that must not be used, such as an answer marked as bad. It is counted, and stops nothing."""
 
 
+class TooLong(BadRow):
+    """The message for it names the --seq-length that fits all rows of its file."""
+
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(f"it needs {tokens} tokens, and --seq-length is {limit}")
+        self.tokens = tokens
+
+
 @dataclass(frozen=True)
 class Naming:
     """--columns and --ignore-fields."""
@@ -46,7 +54,7 @@ class Naming:
 class Fields(dict[str, Any]):
     """A reader takes out what it uses. `check` and `train` list what remains. Relative paths start at `folder`."""
 
-    __slots__ = ("_inner", "_naming", "_prefix", "folder", "notes", "settings")
+    __slots__ = ("_inner", "_naming", "_prefix", "folder", "notes", "numbers", "settings")
 
     def __init__(self, values: dict[str, Any], folder: Path, naming: Naming = Naming(), prefix: str = "") -> None:
         super().__init__(naming.apply(values, prefix))
@@ -56,6 +64,8 @@ class Fields(dict[str, Any]):
         self.notes: list[str] = []
         # The row's own values of settings such as a prompt, which the run records. None if one does not apply to it.
         self.settings: dict[str, str | int | None] = {}
+        # What the recipe wants to know of all rows without reading them again. See `Selection.numbers`.
+        self.numbers: dict[str, int] = {}
 
     def take(self, *names: str, default: Any = None) -> Any:
         """The first of these fields that is there."""

@@ -8,7 +8,7 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
@@ -40,6 +40,7 @@ OTHER_KINDS = {
     rb"II\*\0|MM\0\*": "a TIFF with unusual samples, or a camera's raw file",
     rb"version https://git-lfs": "only a Git LFS pointer (run `git lfs pull`)",
 }
+USUAL_WHITE_LEVELS = (255, 1023, 4095, 16383, 65535)
 QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
 PAGE_SUFFIX = re.compile(r"(.+\.(?:pdf|tiff?))#page=(\d{1,9})", re.IGNORECASE)
 
@@ -85,7 +86,9 @@ def find_media(value: Any, folder: Path, kind: str = "image") -> Media:
     if isinstance(value, DocumentPage):
         return value
     if isinstance(value, Image.Image):
-        upright_rgb(value).save(encoded := io.BytesIO(), "PNG", compress_level=1)
+        # Deep images stay so, since their white level is the caller's.
+        kept = ImageOps.exif_transpose(value) if value.mode.startswith("I;16") else upright_rgb(value)
+        kept.save(encoded := io.BytesIO(), "PNG", compress_level=1)
         return encoded.getvalue()
     value, page = str(value) if isinstance(value, Path) else value, None
     if isinstance(value, dict):
@@ -237,10 +240,20 @@ def _require_size(size: tuple[int, int]) -> tuple[int, int]:
     return size
 
 
+def _is_turned(image: Image.Image) -> bool:
+    # Asking a PNG without an EXIF header would decode it.
+    has_exif = image.format != "PNG" or "exif" in image.info
+    return has_exif and image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS
+
+
 def _square_pixel_size(image: Image.Image) -> tuple[int, int]:
-    """An ordinary fax has half as many rows to the inch as columns."""
+    """An ordinary fax has half as many rows to the inch as columns. A TIFF's size is upright, but its `dpi` is not."""
     across, down = image.info.get("dpi", (1, 1)) if image.format == "TIFF" and image.mode == "1" else (1, 1)
-    return image.width, round(image.height * across / down) if 1.5 * down < across < 2.5 * down else image.height
+    if not 1.5 * down < across < 2.5 * down:
+        return image.size
+    if _is_turned(image):
+        return round(image.width * across / down), image.height
+    return image.width, round(image.height * across / down)
 
 
 def image_size(media: Media, *, dpi: float = DEFAULT_DPI, square_pixels: bool = False) -> tuple[int, int]:
@@ -249,19 +262,31 @@ def image_size(media: Media, *, dpi: float = DEFAULT_DPI, square_pixels: bool = 
         if pdf_tiff.is_pdf(start):
             return _require_size(pdf_tiff.pdf_page_size(file, page, dpi))
         with _open(file, page, start) as image:
-            # Asking a PNG without an EXIF header would decode it.
-            has_exif = image.format != "PNG" or "exif" in image.info
-            turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in QUARTER_TURNS
             width, height = _square_pixel_size(image) if square_pixels else image.size
-            return (height, width) if turned else (width, height)
+            return (height, width) if image.format != "TIFF" and _is_turned(image) else (width, height)
+
+
+def deep_peak(media: Media) -> int | None:
+    """The highest value in a grey image of 16 or 32 bits. None for any other, and for a broken one."""
+    with suppress(BadRow), _naming_faults(media) as (file, page, start):
+        if not pdf_tiff.is_pdf(start):
+            with _open(file, page, start) as image:
+                return int(np.asarray(image).max()) if image.mode.startswith("I") else None
+    return None
+
+
+def white_level_of(peak: float) -> int:
+    """Cameras and scanners often store 8, 10, 12 or 14 bits in a file of 16. Some scale to 4096, not 4095."""
+    return next((level for level in USUAL_WHITE_LEVELS if peak <= level + 1), USUAL_WHITE_LEVELS[-1])
 
 
 def load_image(
     media: Media | Image.Image, *, white_level: int | None = None, dpi: float = DEFAULT_DPI, square_pixels: bool = False
 ) -> Image.Image:
-    """`white_level` is the value of white in a grey image of more than 8 bits. A PDF's page is drawn at `dpi`.
+    """`white_level` is the value of white in a grey image of more than 8 bits (default: by its own highest value).
 
-    `square_pixels` stretches a fax to its true shape, after which coordinates in the file's pixels no longer fit.
+    A PDF's page is drawn at `dpi`. `square_pixels` stretches a fax to its true shape, after which coordinates in the
+    file's pixels no longer fit.
     """
     if isinstance(media, Image.Image):
         return upright_rgb(media, white_level)
@@ -269,8 +294,18 @@ def load_image(
         if pdf_tiff.is_pdf(start):
             return pdf_tiff.draw_pdf_page(file, page, dpi, MAX_PIXELS)
         with _open(file, page, start) as image:
+            _require_bright_colours(image)
             size = _square_pixel_size(image) if square_pixels else image.size
             return upright_rgb(image if size == image.size else image.resize(size), white_level)
+
+
+def _require_bright_colours(image: Any) -> None:
+    """Pillow keeps only the upper 8 of a colour's 16 bits, which leaves 16 shades of black of a 12-bit scan."""
+    is_deep = image.mode in ("RGB", "RGBA") and any(
+        ";16" in str(tile[3]) and "BGR" not in str(tile[3]) for tile in image.tile
+    )
+    if is_deep and 0 < max(highest for _, highest in image.getextrema()[:3]) <= 64:
+        raise BadRow("its image has colours of 16 bits, but uses at most 14, and would be dark. Scale it to 8 bits")
 
 
 def upright_rgb(image: Image.Image, white_level: int | None = None) -> Image.Image:
@@ -286,9 +321,16 @@ def upright_rgb(image: Image.Image, white_level: int | None = None) -> Image.Ima
 def _to_eight_bits(image: Image.Image, white_level: int | None) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
     values = np.asarray(image, dtype=np.float32)
-    white = (1 if values.max() <= 1 else 255) if image.mode == "F" else 65535
-    if white_level:
+    peak = float(values.max())
+    if image.mode == "F" and peak <= 255 and white_level in (None, *USUAL_WHITE_LEVELS):
+        white = 1 if peak <= 1 else 255
+    elif white_level:
+        if np.mean(values > 2 * white_level) > 0.5:
+            raise BadRow(f"most of its image is far above the --white-level {white_level}, so it would be blank")
         values, white = values.clip(0, white_level), white_level
+    else:
+        white = 255 if image.mode == "F" else white_level_of(peak)
+        values[values == white + 1] = white
     if not 0 <= values.min() <= values.max() <= white:
         raise BadRow(f"its image has values outside 0 to {white}. Scale them to that range, or to 8 bits")
     return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))

@@ -1,13 +1,14 @@
 """What a run records of its data, so that its samples keep their places when a broken image is deleted or mended."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from tunebook.core.errors import first_few, log
 from tunebook.core.files import digest
 from tunebook.data.rows import Row, Rows
+from tunebook.data.seen_rows import SeenRows
 
 LONGEST_KEPT_TEXT = 255  # enough for a label, which is a folder's name
 MOST_FAILED = 1000
@@ -26,10 +27,23 @@ class PinnedRows:
     # By the records' fingerprint and the ratio: those that were split off.
     validation: dict[str, list[int]] = field(default_factory=dict)
 
+    # By the training records' fingerprint: those that were left out, since they are evaluated on.
+    evaluated: dict[str, list[int]] = field(default_factory=dict)
+
+    @classmethod
+    def of_run(cls, args: Mapping[str, Any], stored: Mapping[str, Any]) -> "PinnedRows":
+        """From the contents of a run's args.json and data-rows.json. Early runs have no such file."""
+        pinned = cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+        pinned.none_left_out = not stored and args["settings"].get("on_bad_row") == "stop"
+        pinned.has_begun = True
+        return pinned
+
     def __post_init__(self) -> None:
+        self.has_begun = False  # whether the run has saved a step
+        self.seen = SeenRows()  # by this run and those before it, once its data is open
         self.opened: set[str] = set()  # the fingerprints that this job has met
         self._opened_before = set(self.left_out)
-        self.validation_places: list[str] = []
+        self.validation_places: Iterable[str] = ()
         self.none_left_out = False  # for a run that has no record, but could not have begun with a bad row
 
     @property
@@ -39,13 +53,10 @@ class PinnedRows:
     def note_failed(self, problems: Iterable[str]) -> None:
         self.failed = [*dict.fromkeys([*self.failed, *problems])][-MOST_FAILED:]
 
-    def validation_rows(
-        self, fingerprint: str, ratio: float, choose: Callable[[], list[int]], where: Callable[[int], str]
-    ) -> list[int]:
+    def validation_rows(self, fingerprint: str, ratio: float, choose: Callable[[], list[int]]) -> list[int]:
         """Chosen once for a run, since the groups depend on images that may go."""
         if (key := f"{fingerprint} {ratio}") not in self.validation:
             self.validation[key] = choose()
-        self.validation_places = [*map(where, self.validation[key])]
         return self.validation[key]
 
     def rows_to_leave_out(self, fingerprint: str, bad: Iterable[int], only_missing: Iterable[int]) -> list[int]:

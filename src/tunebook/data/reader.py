@@ -1,6 +1,6 @@
 """What a recipe tells the toolkit about its data."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -11,6 +11,10 @@ from tunebook.data.rows import Rows
 from tunebook.data.splits import Part
 
 T = TypeVar("T")
+
+
+class GroupName(str):
+    """Among a record's `shares`: a name that the data gives it, which may mean something else in other data."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +29,11 @@ class Reader(Generic[T]):
     find_parts: Callable[[Path], list[Part] | None] = lambda folder: None
     # The images, documents and passages of a record. Rows that share one stay on the same side of a split.
     shares: Callable[[T], Iterable[Media | str]] = lambda record: ()
+    # The inputs that a record has an answer to, each as its texts and images. The last is the one that is evaluated.
+    # A training row that repeats an evaluated input is left out. Without this, only a copy of the whole row is.
+    asks: Callable[[T], Iterable[Sequence[Media | str]]] | None = None
+    # Raises `BadRow` for a record that training cannot take, such as `TooLong`. It runs only before step 1.
+    check: Callable[[T], None] | None = None
     # A record's class, of which --val-ratio takes an equal share.
     stratum: Callable[[T], str] | None = None
     # Whatever else decides what `parse` accepts, besides the settings. A large file's check is cached under it.

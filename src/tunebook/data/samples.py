@@ -1,11 +1,18 @@
 """A loaded sample, and what a step gets."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
+
+from tunebook.core.errors import log
+
+# What training had of an evaluated sample: nothing, one of its images or passages, or its whole input.
+NEW, SHARED, TRAINED_ON = range(3)
 
 
 @dataclass(frozen=True)
@@ -14,20 +21,30 @@ class DataSources:
 
     names: list[str]
     numbers: np.ndarray  # for each sample, its place in `names`
+    familiar: np.ndarray | None = None  # for each held-out sample: NEW, SHARED or TRAINED_ON
 
     def of(self, records: Sequence[int] | np.ndarray) -> "DataSources":
         """For a dataset whose samples come from these records."""
-        return DataSources(self.names, self.numbers[records])
+        return DataSources(self.names, self.numbers[records], None if self.familiar is None else self.familiar[records])
 
     def scores(
         self, rows: Mapping[int, dict[str, Any]], score: Callable[[list[dict[str, Any]]], Mapping[str, Any]]
     ) -> dict[str, Any]:
-        """With several sources: `score` of each one's rows as `source/score`, and each row gets its `source`."""
+        """With several sources: `score` of each one's rows as `source/score`, and each row gets its `source`.
+
+        If training had an image or a passage of some rows, the others are also scored alone, as `unseen/score`.
+        """
         by_name: dict[str, list[dict[str, Any]]] = {name: [] for name in self.names}
         for index, row in rows.items() if len(self.names) > 1 else ():
             row["source"] = self.names[self.numbers[index]]
             by_name[row["source"]].append(row)
-        return {f"{name}/{key}": value for name, own in by_name.items() if own for key, value in score(own).items()}
+        counts = {}
+        if self.familiar is not None and (kinds := self.familiar[[*rows]]).any():
+            by_name["unseen" if "unseen" not in by_name else "all unseen"] = [*compress(rows.values(), kinds == NEW)]
+            counts = {"trained_on": int(count)} if (count := (kinds == TRAINED_ON).sum()) else {}
+        return counts | {
+            f"{name}/{key}": value for name, own in by_name.items() if own for key, value in score(own).items()
+        }
 
 
 @dataclass(kw_only=True)
@@ -43,6 +60,8 @@ class Sample:
     cut_tokens: int = 0
     # What was cut or left out of it. Each note is counted in the log.
     notes: tuple[str, ...] = ()
+    # The sides of its most shrunken image, as a share of the file's. The log sums these up.
+    image_scale: float = 1.0
     # Set by the toolkit and by `note_losses`, for each source's loss.
     source: int = 0
     loss: torch.Tensor | None = None
@@ -53,6 +72,17 @@ def note_losses(samples: Sequence[Sample], losses: torch.Tensor) -> torch.Tensor
     for sample, loss in zip(samples, losses.detach(), strict=False):
         sample.loss = loss
     return losses.sum()
+
+
+def log_shrinking(percentages: Counter[int]) -> None:
+    """Takes the numbers of samples by their `image_scale` in percent."""
+    if scales := sorted(percentage for percentage in percentages if percentage < 100):
+        counts = np.cumsum([percentages[scale] for scale in scales])
+        median = scales[int(counts.searchsorted(counts[-1] / 2))]
+        log.info(
+            "%d of %d sample(s) had an image shrunk, to a median of %d%% of its width and height, and at most to %d%%",
+            *(counts[-1], percentages.total(), median, scales[0]),
+        )
 
 
 S = TypeVar("S", bound=Sample)

@@ -1,11 +1,11 @@
 """Records chosen from several files, each of which belongs to a named source."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tunebook.data.pinned_rows import PinnedRows
 from tunebook.data.reader import Reader
 from tunebook.data.rows import Rows
 from tunebook.data.samples import DataSources
-from tunebook.data.survey import survey_rows, take_split
+from tunebook.data.survey import Survey, survey_rows, take_split
 from tunebook.settings.common import DataSettings
 
 T = TypeVar("T")
@@ -35,11 +35,12 @@ class File(Generic[T]):
         pinned: PinnedRows,
         *,
         for_split: bool = False,
+        with_keys: bool = True,
     ) -> None:
         self.pinned = pinned
         self.rows, self.source, self.reader, self._reported = rows, source, reader, False
         self._naming, self._folder = Naming.of(config), rows.folder or config.data_dir or rows.path.parent
-        self.survey = survey = survey_rows(rows, self.fields, reader, config, for_split=for_split)
+        self.survey = survey = survey_rows(rows, self.fields, reader, config, for_split=for_split, with_keys=with_keys)
         left_out = pinned.rows_to_leave_out(rows.fingerprint, [*survey.bad, *survey.left_out], survey.only_missing)
         self.kept = np.delete(np.arange(len(rows)), left_out)
         naming = [config.columns, config.encoding] if config.columns or config.encoding else []
@@ -73,9 +74,10 @@ class Share(Generic[T]):
 
     @property
     def problems(self) -> list[str]:
-        bad = self.file.survey.bad
+        bad, too_long = self.file.survey.bad, self.file.survey.too_long
+        advice = f". --seq-length {max(too_long.values(), default=0)} fits every row of the file"
         return [
-            f"{self.file.rows.where(index)}: {bad[index]}"
+            f"{self.file.rows.where(index)}: {bad[index]}{advice * (index in too_long)}"
             for index in np.intersect1d([*bad], self.rows).astype(int).tolist()
         ]
 
@@ -120,6 +122,32 @@ class Selection(Generic[T]):
         """The same rows through a reader that accepts them all, but gives them other defaults."""
         (twin := copy(self))._reader = reader
         return twin
+
+    def some(self, count: int) -> list[int]:
+        """Indices from all over it, the same in every run."""
+        generator = np.random.RandomState(0)
+        drawn = generator.permutation(len(self)) if len(self) <= count else generator.randint(len(self), size=count)
+        return [*dict.fromkeys(drawn.tolist())]
+
+    def from_survey(self, pairs_in: Callable[[Survey], Any]) -> tuple[np.ndarray, np.ndarray]:
+        """Of a survey's pairs of a row and a value: the indices of these records, and their values."""
+        found, start = [], 0
+        for share in self.shares:
+            indices = np.full(len(share.file.rows), -1)
+            indices[share.rows] = start + np.arange(len(share.rows))
+            pairs = np.array(pairs_in(share.file.survey), dtype=np.int64).reshape(-1, 2)
+            pairs[:, 0] = indices[pairs[:, 0]]
+            found.append(pairs[pairs[:, 0] >= 0])
+            start += len(share.rows)
+        indices, values = np.concatenate(found).T
+        return indices, values
+
+    def numbers(self, name: str) -> np.ndarray:
+        """For each record, what its reader has put into `Fields.numbers` under this name, or 0."""
+        indices, values = self.from_survey(lambda survey: survey.numbers.get(name, ()))
+        found = np.zeros(len(self), dtype=np.int64)
+        found[indices] = values
+        return found
 
     def _find(self, index: int) -> tuple[File[T], int]:
         return self.shares[self._files[index]].file, int(self._indices[index])

@@ -2,8 +2,9 @@
 
 import glob
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tunebook.core.errors import InputError, first_few, log
@@ -11,6 +12,9 @@ from tunebook.data.formats.compressed import plain_name
 from tunebook.data.images import files_under, is_image, is_stray
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
+KNOWN = (TRAIN, VALIDATION, TEST, SKIP := "skip")
+UNCLEAR = "unclear"  # of a file or folder that may or may not belong to the data
+NO_SPLIT = "none"  # how --splits calls the rows that name no split
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainset", "trainval", "训练", "训练集"), TRAIN),
     **dict.fromkeys(
@@ -36,6 +40,18 @@ def split_of(name: str) -> str | None:
     words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     found = {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
     return found.pop() if len(found) == 1 else None
+
+
+def choice_among(choices: Sequence[str], names: Sequence[str]) -> str | None:
+    """What --splits says of the first of these names that it matches. Its names may have wildcards."""
+    entries = [entry.lower().rpartition("=") for entry in choices]
+    return next((split for name in names for own, _, split in entries if fnmatchcase(name.lower(), own)), None)
+
+
+def chosen_split(part: Part, choices: Sequence[str]) -> str | None:
+    """--splits may name a part by its file, with or without the suffix, by its folder, or by its split."""
+    names = [part.path.name, part.path.name.partition(".")[0], str(part.path), part.path.parent.name]
+    return choice_among(choices, [*names, *filter(None, [part.split])]) or part.split
 
 
 def metadata_file(folder: Path) -> Path | None:
@@ -74,8 +90,8 @@ def find_parts(path: Path, find_own: FindParts) -> list[Part]:
     is_one_table = all(file.parent == path and file.suffix == ".parquet" for file in tables)
     if not parts or (is_one_table and len({part.split for part in parts}) == 1):
         return [Part(path, parts[0].split if parts else None)]
-    _warn_of_the_rest(path, tables)
-    return parts
+    deeper = (file for file in sorted(path.glob("*/*")) if file not in tables and not is_image(file))
+    return parts + [Part(file, UNCLEAR) for file in deeper if _is_table(file) and not is_stray(file.parent)]
 
 
 def _is_table(path: Path) -> bool:
@@ -98,14 +114,15 @@ def _named(parts: list[Part], name: Path) -> list[Part]:
 
 
 def _inside(root: Path, folders: list[Part], find_own: FindParts) -> list[Part]:
-    taken = {part.path for part in folders}
-    if others := [path.name for path in sorted(root.iterdir()) if path not in taken and not is_stray(path)]:
-        log.info("%s has folders for its splits, so these are not read: %s", root, first_few(others))
-    return [Part(part.path, folder.split) for folder in folders for part in find_parts(folder.path, find_own)]
-
-
-def _warn_of_the_rest(root: Path, tables: Iterable[Path]) -> None:
-    """Deeper tables, which those at the top may or may not refer to."""
-    deeper = [path for path in root.glob("*/*") if path not in tables and not is_image(path) and _is_table(path)]
-    if deeper:
-        log.warning("%s has data files of its own, so these are not read: %s", root, first_few([*map(str, deeper)]))
+    parts = [Part(part.path, folder.split) for folder in folders for part in find_parts(folder.path, find_own)]
+    # Where the splits are tables, a folder of images beside them is what their rows name.
+    is_data = (
+        _is_table if all(part.path.is_file() for part in parts) else lambda file: _is_table(file) or is_image(file)
+    )
+    others = [
+        path for path in sorted(root.iterdir()) if path not in {each.path for each in folders} and not is_stray(path)
+    ]
+    unclear = [path for path in others if path.is_dir() and any(map(is_data, files_under(path)))]
+    if rest := [path.name for path in others if path not in unclear]:
+        log.info("%s has folders for its splits, so these are not read: %s", root, first_few(rest))
+    return parts + [Part(part.path, UNCLEAR) for path in unclear for part in find_parts(path, find_own)]

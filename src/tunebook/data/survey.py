@@ -1,14 +1,16 @@
 """One pass over a file's rows before step 1. The ranks share it, and the cache keeps it for a large file."""
 
 import dataclasses
+import hashlib
 import os
 import pickle
 import sys
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,12 @@ from tunebook.cache import cache_folder
 from tunebook.console import track
 from tunebook.core.errors import BadRow
 from tunebook.core.files import digest, new_file
-from tunebook.data.fields import Fields, LeftOut
+from tunebook.data.fields import Fields, LeftOut, TooLong
+from tunebook.data.formats.pdf_tiff import DocumentPage
 from tunebook.data.images import Media, MissingMedia, file_of, media_digest, noting_media_files
-from tunebook.data.reader import Reader
+from tunebook.data.reader import GroupName, Reader
 from tunebook.data.rows import Rows
-from tunebook.data.splits import split_of
+from tunebook.data.splits import TEST, VALIDATION, split_of
 from tunebook.hardware import ranks
 from tunebook.settings.common import DataSettings
 from tunebook.settings.marks import uses
@@ -37,6 +40,7 @@ class Survey:
 
     bad: dict[int, str] = field(default_factory=dict)
     only_missing: list[int] = field(default_factory=list)  # of those, the ones whose image is not there
+    too_long: dict[int, int] = field(default_factory=dict)  # and the ones that need so many tokens
     left_out: list[int] = field(default_factory=list)
     unused: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
@@ -44,6 +48,11 @@ class Survey:
     # For --val-ratio: each row's class, and pairs of a row and something that it holds.
     strata: dict[str, "array[int]"] = field(default_factory=dict)
     shares: "array[int]" = field(default_factory=lambda: array("q"))
+    # To find rows again in other data: pairs of a row and the key of an input of it, or of an image or a passage.
+    inputs: "array[int]" = field(default_factory=lambda: array("q"))
+    contents: "array[int]" = field(default_factory=lambda: array("q"))
+    # By the name in `Fields.numbers`, pairs of a row and its number.
+    numbers: dict[str, "array[int]"] = field(default_factory=dict)
     # By a setting and its value, the rows that bring that value along.
     settings: dict[tuple[str, Any], "array[int]"] = field(default_factory=dict)
     # The files that rows name, each with its `_state`, and the sum of those. Only the cache keeps the files.
@@ -58,10 +67,11 @@ class Survey:
 
     def add(self, other: "Survey") -> None:
         self.bad |= other.bad
+        self.too_long |= other.too_long
         self.files |= other.files
-        for name in ("only_missing", "left_out", "unused", "notes", "shares"):
+        for name in ("only_missing", "left_out", "unused", "notes", "shares", "inputs", "contents"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        for name in ("splits", "strata", "settings"):
+        for name in ("splits", "strata", "settings", "numbers"):
             for key, members in getattr(other, name).items():
                 getattr(self, name).setdefault(key, array("q")).extend(members)
 
@@ -69,6 +79,19 @@ class Survey:
 def share_key(shared: Media | str) -> int:
     """Images are the same if their bytes are, and texts if their words are. A page stands for its document."""
     return int(digest(shared.split() if isinstance(shared, str) else media_digest(file_of(shared)))[:15], 16)
+
+
+def _content_key(parts: Iterable[Media | str], digest_of: Callable[[Media], str]) -> int:
+    """Runs store these keys, so the rule must stay. Images count by their bytes, and texts by their words."""
+    text = "\0".join([" ".join(part.split()) if isinstance(part, str) else digest_of(part) for part in parts])
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), signed=True)
+
+
+def _content_of(shared: Media | str, folder: Path) -> Media | str:
+    """A page stands for its document. A group's name holds only among the files of one folder."""
+    if isinstance(shared, GroupName):
+        return f"{folder.absolute()} {shared}"
+    return shared.file if isinstance(shared, DocumentPage) else shared
 
 
 def take_split(fields: Fields) -> str | None:
@@ -82,14 +105,20 @@ def take_split(fields: Fields) -> str | None:
 
 
 def survey_rows(
-    rows: Rows, fields_of: Callable[[int], Fields], reader: Reader[Any], config: DataSettings, *, for_split: bool
+    rows: Rows,
+    fields_of: Callable[[int], Fields],
+    reader: Reader[Any],
+    config: DataSettings,
+    *,
+    for_split: bool,
+    with_keys: bool,
 ) -> Survey:
-    """Every rank must call this."""
-    path = _cache_path(rows, reader, config, for_split) if len(rows) >= CACHED_FROM_ROWS else None
+    """Every rank must call this. The keys take reading every image."""
+    path = _cache_path(rows, reader, config, (for_split, with_keys)) if len(rows) >= CACHED_FROM_ROWS else None
     if survey := ranks.on_main(lambda: path and _read_cached(path)):
         return survey
     survey = Survey()
-    for part in ranks.together(lambda: _survey_share(rows, fields_of, reader, for_split)):
+    for part in ranks.together(lambda: _survey_share(rows, fields_of, reader, for_split, with_keys)):
         survey.add(part)
     survey.media_state = sum(survey.files.values())
     if path and ranks.is_main():
@@ -100,15 +129,21 @@ def survey_rows(
     return dataclasses.replace(survey, files={})
 
 
-def _survey_share(rows: Rows, fields_of: Callable[[int], Fields], reader: Reader[Any], for_split: bool) -> Survey:
+def _survey_share(
+    rows: Rows, fields_of: Callable[[int], Fields], reader: Reader[Any], for_split: bool, with_keys: bool
+) -> Survey:
     survey, mine = Survey(), range(ranks.rank(), len(rows), ranks.world_size())
+    digest_of = lru_cache(maxsize=256)(media_digest)
     with noting_media_files() as files:
         for index in track(mine, f"checking {rows.path.name}", len(mine)):
             try:
                 fields = fields_of(index)
                 if split := take_split(fields):
                     survey.splits.setdefault(split, array("q")).append(index)
+                whole_row = "" if reader.asks else repr({name: fields[name] for name in fields if name != "id"})
                 record = reader.parse(fields)
+                if reader.check and split not in (VALIDATION, TEST):
+                    reader.check(record)
                 fields.pop("id", None)
             except LeftOut as reason:
                 survey.left_out.append(index)
@@ -116,6 +151,7 @@ def _survey_share(rows: Rows, fields_of: Callable[[int], Fields], reader: Reader
             except BadRow as error:
                 survey.bad[index] = str(error)
                 survey.only_missing += [index] * isinstance(error, MissingMedia)
+                survey.too_long |= {index: error.tokens} if isinstance(error, TooLong) else {}
             else:
                 if unused := fields.unused():
                     survey.unused.update(set(unused))
@@ -123,7 +159,16 @@ def _survey_share(rows: Rows, fields_of: Callable[[int], Fields], reader: Reader
                     survey.notes.update(set(fields.notes))
                 for name, value in fields.settings.items():
                     survey.note_setting(name, value, index)
+                for name, number in fields.numbers.items():
+                    survey.numbers.setdefault(name, array("q")).extend((index, number))
+                if with_keys:
+                    held = [*reader.shares(record)]
+                    for parts in reader.asks(record) if reader.asks else [[whole_row, *held]]:
+                        survey.inputs.extend((index, _content_key(("input", *parts), digest_of)))
+                    for shared in held:
+                        survey.contents.extend((index, _content_key([_content_of(shared, fields.folder)], digest_of)))
                 if for_split:
+                    survey.shares.extend(survey.inputs[-2:])  # Rows that ask the same stay together too.
                     survey.shares.extend(
                         each for shared in reader.shares(record) for each in (index, share_key(shared))
                     )
@@ -140,7 +185,7 @@ def _state(path: Path | str) -> int:
     return 0
 
 
-def _cache_path(rows: Rows, reader: Reader[Any], config: DataSettings, for_split: bool) -> Path:
+def _cache_path(rows: Rows, reader: Reader[Any], config: DataSettings, extras: object) -> Path:
     """An edit to the recipe's or the toolkit's code makes a new entry too."""
     recipe = getattr(sys.modules.get(type(config).__module__.rpartition(".")[0]), "__path__", ())
     files = [path for folder in (TOOLKIT, *recipe) for path in sorted(Path(folder).rglob("*.py"))]
@@ -150,11 +195,11 @@ def _cache_path(rows: Rows, reader: Reader[Any], config: DataSettings, for_split
         for name, value in dataclasses.asdict(config).items()
         if uses(type(config), "check", name) and not name.endswith(("data_path", "data_paths", "_url", "_command"))
     }
-    for name in ("config", "load", "device", "data_weights", "max_samples", "val_ratio"):
+    for name in ("config", "load", "device", "data_weights", "max_samples", "val_ratio", "allow_overlap", "splits"):
         settings.pop(name, None)
     places = rows.path.absolute(), (config.data_dir or rows.path).absolute()
     undecided = getattr(config, "undecided", ())
-    key = digest(rows.fingerprint, places, rows.encoding, reader.purpose, for_split, settings, undecided, code)
+    key = digest(rows.fingerprint, places, rows.encoding, reader.purpose, extras, settings, undecided, code)
     return cache_folder() / "surveys" / key
 
 

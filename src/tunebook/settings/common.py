@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from tunebook.core.errors import InputError
 from tunebook.core.files import make_output_folder
 from tunebook.settings.marks import (
     ANY_VERB,
     COMMON,
+    FROM_DATA,
     LOADING,
     PLANNING,
     READING,
@@ -23,6 +24,7 @@ from tunebook.settings.marks import (
     UsedBy,
     effects_of,
     flag,
+    marks_of,
     uses,
 )
 
@@ -50,6 +52,8 @@ class Settings:
     """npu, cuda, mps or cpu, with an optional index (default: the first of these that is there)."""
     dtype: Annotated[DtypeName | None, RUNNING_AND_PLAN, Affects.JOB | Affects.WEIGHTS | Affects.OUTPUTS, COMMON] = None
     """The compute dtype (default: fp32 on CPU; else the checkpoint's; else bf16 or fp16)."""
+    # Of the settings that are marked FROM_DATA, those that no flag has given.
+    left_to_data: Annotated[tuple[str, ...], UsedBy()] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         self.require_at_least(0, "seed")
@@ -64,6 +68,19 @@ class Settings:
     def scoring(cls) -> list[str]:
         """Scores compare only where these are the same."""
         return [*cls.affecting(Affects.INHERITED, "eval"), *cls.affecting(Affects.SCORES)]
+
+    @classmethod
+    def from_data(cls) -> list[str]:
+        return [each.name for each in fields(cls) if FROM_DATA in marks_of(cls, each.name)]
+
+    @classmethod
+    def before_recording(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """For a run with these settings that is older than some of today's: the values that it was trained with."""
+        return {}
+
+    def with_method_defaults(self, given: Collection[str]) -> Self:
+        """Fills in the defaults that follow from other settings. `given` names those of a flag or a config file."""
+        return self
 
     def values(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
@@ -141,6 +158,14 @@ class DataSettings(Settings):
         0.0
     )
     """The share of the training data to evaluate on. Rows that share an image or a passage stay together."""
+    allow_overlap: Annotated[bool, UsedBy("train", "check", "plan", "pairs"), Affects.WEIGHTS] = field(
+        default=False, kw_only=True
+    )
+    """Train on rows that are evaluated on, here or in the run that --load names. The model card then says so."""
+    splits: Annotated[tuple[str, ...], UsedBy("train", "eval", "check", "plan", "pairs")] = field(
+        default=(), kw_only=True
+    )
+    """What a file, folder or split of another name is for, each as NAME=train, validation, test or skip."""
     max_samples: Annotated[int | None, READING, Affects.WEIGHTS | Affects.SCORES, COMMON] = None
     """For a quick trial: at most so many rows for training, and as many for evaluation."""
     columns: Annotated[tuple[str, ...], READING] = ()
@@ -165,12 +190,18 @@ class DataSettings(Settings):
             raise InputError("--data-weights takes numbers of 0 or more")
         if malformed := [entry for entry in self.columns if not re.fullmatch(r"[^=]+=[^=]+", entry)]:
             raise InputError(f"--columns takes THEIRS=OURS, not {malformed[0]}")
+        if malformed := [entry for entry in self.splits if not re.fullmatch(r".+=(train|validation|test|skip)", entry)]:
+            raise InputError(f"--splits takes NAME=train, validation, test or skip, not {malformed[0]}")
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise InputError(
                 f"--encoding {self.encoding} is not one that Python knows, such as cp1252 or gbk"
             ) from None
+
+    @classmethod
+    def before_recording(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return super().before_recording(stored) | {"allow_overlap": True}
 
     @property
     def data_paths(self) -> tuple[Path, ...]:
@@ -179,6 +210,24 @@ class DataSettings(Settings):
     @property
     def eval_data_paths(self) -> tuple[Path, ...]:
         return (self.eval_data_path, *self.more_eval_data_paths) if self.eval_data_path else ()
+
+
+@dataclass(frozen=True)
+class ImageSettings(Settings):
+    """A further base for the config of a recipe that reads images. See `with_white_level`."""
+
+    GROUP = DataSettings.GROUP
+
+    white_level: Annotated[int | None, READING, Affects.INPUT, FROM_DATA] = field(default=None, kw_only=True)
+    """The value of white in grey images of more than 8 bits, such as 4095 for 12 (default: found in the data)."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(1, "white_level")
+
+    @classmethod
+    def before_recording(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return super().before_recording(stored) | {"white_level": stored.get("white_level") or 65535}
 
 
 @dataclass(frozen=True)
@@ -215,6 +264,11 @@ class BatchSettings(DataSettings):
 
     def token_limit(self, *, evaluation: bool = False) -> int | None:
         """The most tokens in a micro-batch, if it is bounded by tokens."""
+        return None
+
+    @property
+    def longest_sample(self) -> int | None:
+        """In tokens, if training has such a limit."""
         return None
 
     def data_ranks(self, world_size: int) -> int:

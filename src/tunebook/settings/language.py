@@ -1,11 +1,24 @@
 """The settings of the recipes for large, text-writing models: LoRA, the mesh, lengths and kernels."""
 
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, ClassVar, Literal, Self, get_type_hints
 
 from tunebook.core.errors import InputError
 from tunebook.settings.common import InitStrategy, RunConfig, Settings
-from tunebook.settings.marks import COMMON, PLANNING, RUNNING, RUNNING_AND_PLAN, TRAINING, Affects, UsedBy, flag
+from tunebook.settings.marks import (
+    COMMON,
+    FROM_DATA,
+    PLANNING,
+    READING,
+    RUNNING,
+    RUNNING_AND_PLAN,
+    TRAINING,
+    Affects,
+    UsedBy,
+    flag,
+    is_switch,
+)
 from tunebook.settings.mesh import Mesh
 
 Attention = Literal["auto", "eager", "sdpa", "flash_attn"]
@@ -14,6 +27,7 @@ Attention = Literal["auto", "eager", "sdpa", "flash_attn"]
 @dataclass(frozen=True)
 class LoraSettings(Settings):
     GROUP = "LoRA", PLANNING, Affects.WEIGHTS
+    LORA_LR: ClassVar[float] = 1e-4  # the default --lr of a run that trains adapters
 
     lora_rank: Annotated[int, COMMON] = 0
     """Train LoRA adapters of this rank instead of the decoder's own weights; 0 for none."""
@@ -117,7 +131,7 @@ class PreferenceSettings(SamplingSettings):
     simpo_gamma: float = 0.5
     """The margin that simpo aims to exceed."""
     sft_weight: float = 0.0
-    """Add this much of the chosen answer's loss per token, which keeps that answer likely."""
+    """Add this much of the chosen answer's loss per token, which keeps that answer likely (default: 1 for dpo)."""
     draws: Annotated[int, UsedBy("pairs"), Affects.OUTPUTS, COMMON] = 4
     """Answers to sample for each row besides the likeliest one, at --temperature or else at 1."""
 
@@ -129,6 +143,10 @@ class PreferenceSettings(SamplingSettings):
             raise InputError("--beta and --sft-weight need --objective dpo or simpo")
         if self.objective != "simpo" and self.simpo_gamma != PreferenceSettings.simpo_gamma:
             raise InputError("--simpo-gamma needs --objective simpo")
+
+    def with_method_defaults(self, given: Collection[str]) -> Self:
+        config = super().with_method_defaults(given)
+        return replace(config, sft_weight=1.0) if self.objective == "dpo" and "sft_weight" not in given else config
 
     @property
     def trains_on_pairs(self) -> bool:
@@ -154,10 +172,14 @@ class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
     """The most tokens in an evaluation batch, padding included. A longer sample goes alone."""
     eval_generate: Annotated[int | None, TRAINING, Affects.SCORES] = None
     """During training, generate for only this many evaluation samples, always the same. The loss covers all."""
-    seq_length: Annotated[int, UsedBy("train", "check", "plan"), Affects.WEIGHTS | Affects.OUTPUTS, COMMON] = 4096
-    """The most tokens in a training sample. Longer ones are cut, and counted in the log."""
-    max_new_tokens: Annotated[int, RUNNING_AND_PLAN, Affects.ANSWERS, COMMON] = 512
-    """The most tokens to generate for an answer."""
+    seq_length: Annotated[int, READING, Affects.WEIGHTS | Affects.OUTPUTS, COMMON] = 4096
+    """The most tokens in a training sample. A row that cannot be made to fit is a bad row."""
+    cut_long_samples: Annotated[bool, UsedBy("train", "check", "plan"), Affects.WEIGHTS | Affects.OUTPUTS] = field(
+        default=False, kw_only=True
+    )
+    """Cut a longer sample at --seq-length instead. Its answer then lacks its end and its stop token."""
+    max_new_tokens: Annotated[int, RUNNING_AND_PLAN, Affects.ANSWERS, COMMON, FROM_DATA] = 512
+    """The most tokens to generate for an answer. Unless it is given, it rises to fit the longest reference."""
     attn_impl: Annotated[Attention, RUNNING_AND_PLAN] = "auto"
     """The attention kernel (auto: flash_attn on a GPU where it is installed, else sdpa)."""
     fused_ops: bool = True
@@ -179,10 +201,14 @@ class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
         if self.cp_size > 1 and self.attn_impl not in ("auto", "sdpa"):
             raise InputError(f"--cp-size needs --attn-impl sdpa, not {self.attn_impl}")
 
+    @classmethod
+    def before_recording(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return super().before_recording(stored) | {"cut_long_samples": True}
+
     def default_for_row(self, name: str) -> Any:
         """The value of a setting for a row that has none of its own."""
         if reason := dict(self.undecided).get(name):
-            choice = f"{flag(name)} or {flag(f'no_{name}')}" if isinstance(getattr(self, name), bool) else flag(name)
+            choice = flag(name) + f" or {flag(f'no_{name}')}" * is_switch(get_type_hints(type(self))[name])
             raise InputError(f"{reason}. Choose with {choice}, or give each row its own")
         return getattr(self, name)
 
@@ -190,6 +216,10 @@ class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
         if world_size % self.cp_size:
             raise InputError(f"--cp-size {self.cp_size} does not divide the {world_size} rank(s)")
         return world_size // self.cp_size
+
+    @property
+    def longest_sample(self) -> int:
+        return self.seq_length * (2 if isinstance(self, PreferenceSettings) and self.trains_on_pairs else 1)
 
     @property
     def most_default_workers(self) -> int:

@@ -21,6 +21,7 @@ RUNNING_AND_PLAN = UsedBy("train", "eval", "predict", "plan")
 READING = UsedBy("train", "eval", "predict", "check", "plan")
 LOADING = UsedBy("train", "eval", "predict", "export")
 COMMON = "most jobs need it, so --help shows it"
+FROM_DATA = "unless a flag gives it, in this run or in the one that --load names, the data decides it"
 
 
 class Affects(enum.Flag):
@@ -48,6 +49,11 @@ RECIPE_GROUP: Group = "this recipe", ANY_VERB, Affects(0)
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def is_switch(kind: Any) -> bool:
+    """Whether a setting of this type is given as --name or --no-name."""
+    return kind is bool or kind == bool | None
 
 
 def declaring(config_type: type, name: str) -> list[type]:

@@ -13,13 +13,13 @@ from tunebook.core.model_files import ARGS_FILE
 from tunebook.settings.common import ModelSettings
 from tunebook.settings.marks import Affects, uses
 from tunebook.sources.hubs import MODELSCOPE
-from tunebook.sources.run_files import NAMES_KEY, Args
+from tunebook.sources.run_files import NAMES_KEY, SPLITS_KEY, Args
 from tunebook.sources.stored_settings import ROWS_KEY, as_trained
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 PUBLIC_KEYS = (
     *("recipe", "identity", "versions", "world_size", "total_steps", "steps_done", "exported_step", "eval_set"),
-    *("loaded_revision", "hub_commit", "adapted_fingerprint", "own_processor", NAMES_KEY, ROWS_KEY),
+    *("loaded_revision", "hub_commit", "adapted_fingerprint", "own_processor", NAMES_KEY, ROWS_KEY, SPLITS_KEY),
 )
 UNNAMED_PATHS = ("config", "save", "data_dir")
 
@@ -41,7 +41,7 @@ def export_record(config_type: type[ModelSettings], args: Args, step: int) -> Ar
     """The args.json of an export that was trained up to `step`. Of the free text, it has what the model is run with."""
     args = as_trained(config_type, args, step, ARGS_FILE)
     settings = args["settings"]
-    public = {*tracked_settings(config_type, settings), *config_type.affecting(Affects.INHERITED)}
+    public = {*tracked_settings(config_type, settings), *config_type.affecting(Affects.INHERITED), "left_to_data"}
     changes = [
         {"from_step": change["from_step"], "settings": own}
         for change in args["changes"]

@@ -48,6 +48,17 @@ def _typed(value: Any, kind: Any) -> Any:
     raise TypeError
 
 
+def with_later_settings(config_type: type[ModelSettings], args: Args) -> Args:
+    """`args`, with the settings that did not exist when its run began. They count as its defaults."""
+    stored = args.get("settings")
+    if not (isinstance(stored, dict) and stored) or "left_to_data" in stored:
+        return args
+    added: Args = config_type.before_recording(stored) | {"left_to_data": []}
+    return (
+        args | {"settings": stored | added} | ({"defaults": [*args["defaults"], *added]} if "defaults" in args else {})
+    )
+
+
 def is_partly_hidden(args: Args, value: object) -> bool:
     return "recipe" not in args and isinstance(value, str) and bool(HIDDEN_PART.search(value))
 

@@ -13,22 +13,23 @@ from tunebook.core.files import FORMAT_VERSION, digest, file_digest, json_line
 from tunebook.data.batches import Batches, micro_batch_size
 from tunebook.data.pinned_rows import PinnedRows
 from tunebook.hardware import ranks
-from tunebook.settings.common import HUB_PREFIX, DataSettings, RunConfig, SavingSettings, Settings, StorageSettings
+from tunebook.settings.common import HUB_PREFIX, RunConfig, SavingSettings, Settings, StorageSettings
 from tunebook.settings.marks import Affects, flag, uses
 from tunebook.sources.hubs import commit_of
 from tunebook.sources.models import Source
 from tunebook.sources.run_files import SCORED_KEY, Args
-from tunebook.sources.stored_settings import ROWS_KEY, is_partly_hidden
+from tunebook.sources.stored_settings import ROWS_KEY, is_partly_hidden, with_later_settings
 
 LIBRARIES = ("tunebook", "torch", "transformers", "peft", "accelerate")
 COMMANDS = ("pre_command", "post_command")  # They may hold any kind of secret.
+LENGTHS = ("train_iters", "epochs")
 BASE, SETUP = "base model", "processor or the adapter's config"
 GO_ON = "To go on from its weights in a new run, give it as --load and name a new --save"
 
 
 def left_at_default(config: Settings) -> list[str]:
     """Ask before a recipe fills any in."""
-    return [
+    return ["lr"] * (getattr(config, "lr", 0) == getattr(config, "LORA_LR", None)) + [
         field.name
         for field in dataclasses.fields(config)
         if getattr(config, field.name)
@@ -102,10 +103,12 @@ def require_same_run(place: object, earlier: Args, args: Args, source: Source, *
         )
 
 
-def require_same_input(earlier: Args, args: Args, config: Settings) -> None:
+def require_same_input(earlier: Args, args: Args, config: RunConfig) -> None:
     """For a run with no step left, whose export would otherwise record what it was never trained with."""
-    held = _settings_at(earlier, args, args["total_steps"])[0]
-    if changed := _differences(held, {name: args["settings"][name] for name in config.affecting(Affects.INPUT)}):
+    held = _settings_at(with_later_settings(type(config), earlier), args, args["total_steps"])[0]
+    names = [name for name in config.affecting(Affects.WEIGHTS) if _only_trains(config, name) and name not in LENGTHS]
+    names = [name for name in (*config.affecting(Affects.INPUT), *names) if name != "allow_overlap"]
+    if changed := _differences(held, {name: args["settings"][name] for name in names}):
         causes = ", ".join(f"{flag(name)} {json.dumps(old, ensure_ascii=False)}" for name, (old, _) in changed.items())
         raise InputError(
             f"{config.save} has finished its training with {causes}, so no step is left for another value. {GO_ON}"
@@ -125,7 +128,7 @@ def _settings_at(earlier: Args, args: Args, step: int) -> tuple[Args, list[Args]
     return held, changes
 
 
-def continued(earlier: Args | None, args: Args, config: DataSettings, steps_done: int, pinned: PinnedRows) -> Args:
+def continued(earlier: Args | None, args: Args, config: RunConfig, steps_done: int, pinned: PinnedRows) -> Args:
     """`args` with the run's history."""
     # A recipe that opens its data without the run's pinned rows is judged by its files.
     data: object = sorted(pinned.opened) or [file_digest(p) if p.is_file() else p for p in config.eval_data_paths]
@@ -133,6 +136,7 @@ def continued(earlier: Args | None, args: Args, config: DataSettings, steps_done
     if not (earlier and steps_done):
         return args | {"changes": [], "eval_sets": [basis]}
 
+    earlier = with_later_settings(type(config), earlier)
     (held, changes), settings = _settings_at(earlier, args, steps_done), dict(args["settings"])
     held = _without_secrets(held, config)
     if steps_done == args["total_steps"]:

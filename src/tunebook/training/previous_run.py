@@ -1,15 +1,16 @@
 """The run that a command would continue: in its folder, at --train-url, or in both."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from tunebook.core.files import FORMAT_VERSION, json_line, read_versioned, write_text
 from tunebook.core.model_files import ARGS_FILE
 from tunebook.data.pinned_rows import PinnedRows
+from tunebook.data.seen_rows import SeenRows
 from tunebook.hardware import ranks
 from tunebook.sources.models import Source
-from tunebook.sources.run_files import DATA_FILE, Args, list_checkpoints
+from tunebook.sources.run_files import DATA_FILE, SEEN_FILE, Args, list_checkpoints
 from tunebook.training.args import require_same_run
 from tunebook.training.uploads.mirror import Mirror
 
@@ -30,12 +31,7 @@ class PreviousRun:
             self._args[f"--train-url {mirror.bucket.url}"] = mirror.read_json(ARGS_FILE)
         self.args = [*self._args.values()][-self._bucket_is_ahead] if self._args else None
 
-        stored = self._read_pinned_rows() if self.args else {}
-        self.pinned_rows = PinnedRows(
-            **{each.name: stored[each.name] for each in fields(PinnedRows) if each.name in stored}
-        )
-        if self.args and not stored:  # Early runs have no such file.
-            self.pinned_rows.none_left_out = self.args["settings"]["on_bad_row"] == "stop"
+        self.pinned_rows = PinnedRows.of_run(self.args, self._read_pinned_rows()) if self.args else PinnedRows()
         self._written: list[str] | None = None
 
     def _read_pinned_rows(self) -> dict[str, Any]:
@@ -54,14 +50,19 @@ class PreviousRun:
         if self._mirror and self._bucket_is_ahead:
             self._mirror.download_records()
 
+    def write_rows_at_start(self) -> None:
+        """The folder's owner alone."""
+        pinned, path = self.pinned_rows, self._folder / SEEN_FILE
+        if pinned.opened:  # A recipe may open its data without them.
+            (pinned.seen | SeenRows.read(path) if self.args and path.is_file() else pinned.seen).write(path)
+        if places := "".join(f"{place}\n" for place in pinned.validation_places):
+            write_text(self._folder / "validation.txt", places)
+        self.write_pinned_rows()
+
     def write_pinned_rows(self) -> None:
         """The folder's owner alone. After the first time only the failed rows can have changed."""
         if self._written != self.pinned_rows.failed:
             write_text(
                 self._folder / DATA_FILE, json_line({"format_version": FORMAT_VERSION, **asdict(self.pinned_rows)})
             )
-            if self.pinned_rows.validation_places:
-                write_text(
-                    self._folder / "validation.txt", "".join(f"{row}\n" for row in self.pinned_rows.validation_places)
-                )
             self._written = self.pinned_rows.failed

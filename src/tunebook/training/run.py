@@ -27,7 +27,7 @@ from tunebook.signals import catching_stop_signals
 from tunebook.sources.bases import keep_bases
 from tunebook.sources.export_record import export_record, tracked_settings
 from tunebook.sources.models import Source
-from tunebook.sources.run_files import BASE_KEY, BEFORE_FILES, BEFORE_FOLDER, SCORED_KEY
+from tunebook.sources.run_files import BASE_KEY, BEFORE_FILES, BEFORE_FOLDER, SCORED_KEY, SPLITS_KEY
 from tunebook.sources.stored_settings import ROWS_KEY
 from tunebook.training.args import BASE, GO_ON, continued, describe_run, left_at_default, require_same_input
 from tunebook.training.checkpoints.on_exit import finish_saving, save_what_is_left
@@ -177,6 +177,7 @@ class Run:
             raise InputError("--export-best needs --eval-data-path")
         self.args = describe_run(config, source, batches, identity or {})
         self.args |= {"defaults": self._defaults, ROWS_KEY: dict(rows_used or {})}
+        self.args[SPLITS_KEY] = [*self.pinned_rows.validation]
         self._previous.require_same(self.args, source, any_base=config.allow_other_base)
         if self._previous.args and self._previous.last_step == batches.total_steps:
             require_same_input(self._previous.args, self.args, config)
@@ -244,7 +245,7 @@ class Run:
     def _write_records(self, done: int, counts: Mapping[str, Any]) -> None:
         self.args = continued(self._previous.args, self.args, self._config, done, self.pinned_rows)
         if self._owner:
-            self._previous.write_pinned_rows()
+            self._previous.write_rows_at_start()
             write_json(self.folder / ARGS_FILE, self.args)
             write_json(self.folder / "parameters.json", counts)
             for stale in () if done else BEFORE_FILES:

@@ -13,6 +13,7 @@ from tunebook.vlm.generation.answers import answers_as_they_come, generate_and_s
 from tunebook.vlm.generation.decoding import Generated, generate
 from tunebook.vlm.generation.mining import Miner, Output, mine_pairs
 from tunebook.vlm.generation.serving import edit_json, template_text, write_chat_template, write_greedy_decoding
+from tunebook.vlm.inputs.lengths import note_text, require_fit, with_room_for_answers
 from tunebook.vlm.inputs.samples import STAND_IN, TextSample, both_answers, join_media, paired, with_stand_in
 from tunebook.vlm.inputs.tokens import TextEncoder, byte_tokenizer
 from tunebook.vlm.kernels import npu_operators
@@ -33,5 +34,5 @@ __all__ = [
     "cache_vision", "cached_pictures", "generate_and_score", "Generated", "enable_segment_attention",
     "read_conversation", "View", "CONVERSATION_COLUMNS", "answers_as_they_come", "take_rejected", "paired",
     "both_answers", "Preference", "mine_pairs", "Miner", "Output", "edit_json", "template_text", "write_chat_template",
-    "write_greedy_decoding",
+    "write_greedy_decoding", "note_text", "require_fit", "with_room_for_answers",
 ]  # fmt: skip

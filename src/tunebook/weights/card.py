@@ -147,6 +147,10 @@ def add_scores(folder: Path, scores: Mapping[str, Any], intervals: Mapping[str, 
     settings, data = args["settings"], _data_names(args, "eval_data_path") or "held-out data"
     in_4_bits = ", with the base model in 4 bits" * (settings.get("quantize", "none") != "none")
     note = f"Measured with these weights on {data}{in_4_bits}. Rates are in percent."
+    if trained := scores.get("trained_on"):
+        note += f" **The model was trained on {trained} of these samples, so new ones will score worse.**"
+    if any(name.startswith("unseen/") for name in scores):
+        note += " The scores under `unseen/` are of the samples that share no image or passage with the training data."
     if best := settings.get("export_best"):
         note += f" This step was chosen for its {Card.code(best)} on the same samples, so new ones may score worse."
     lines[lines.index(SCORES_START) + 1 : lines.index(SCORES_END)] = [

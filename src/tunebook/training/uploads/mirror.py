@@ -14,7 +14,14 @@ from typing import Any
 from tunebook.core.errors import InputError, log
 from tunebook.core.files import partial_path
 from tunebook.hardware import ranks
-from tunebook.sources.run_files import BEFORE_FILES, CHECKPOINT_FILE, REFERENCE_FILE, RUNNING_FILES, list_checkpoints
+from tunebook.sources.run_files import (
+    BEFORE_FILES,
+    CHECKPOINT_FILE,
+    REFERENCE_FILE,
+    RUNNING_FILES,
+    SEEN_FILE,
+    list_checkpoints,
+)
 from tunebook.training.checkpoints.folders import Retention, commit_checkpoint
 from tunebook.training.uploads.bucket import LEASE_FILE, RECEIPT_FILE, RECORD_FILE, Bucket, checkpoint_files
 from tunebook.weights.checksums import is_own_share
@@ -37,7 +44,7 @@ class Mirror:
 
     def __init__(self, url: str, folder: Path, *, owner: bool) -> None:
         self.bucket, self._folder, self._owner = Bucket(url), folder, owner
-        self._unsent = [*BEFORE_FILES, REFERENCE_FILE]  # They do not change after step 1, and may be large.
+        self._unsent = [*BEFORE_FILES, REFERENCE_FILE, SEEN_FILE]  # They do not change after step 1, and may be large.
         self.is_shared = sum(ranks.gather(owner)) == 1
         ranks.on_main(self._require_run_or_nothing)
 
@@ -59,7 +66,7 @@ class Mirror:
 
     def download_records(self) -> None:
         """The settings, the metrics, the log, and what was computed before training."""
-        for name in (*RUNNING_FILES, *BEFORE_FILES, REFERENCE_FILE) if self._owner else ():
+        for name in (*RUNNING_FILES, *BEFORE_FILES, REFERENCE_FILE, SEEN_FILE) if self._owner else ():
             if self.bucket.exists(name):
                 self.bucket.download(name, self._folder / name)
         ranks.barrier()

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,7 @@ from tunebook.core.seeds import derive_seed
 from tunebook.data.fields import Fields
 from tunebook.data.formats.pdf_tiff import DocumentPage
 from tunebook.data.images import Media, media_digest
-from tunebook.data.opening import open_training
+from tunebook.data.opening import open_without_held_out
 from tunebook.data.reader import Reader
 from tunebook.data.rows import Row
 from tunebook.data.selection import Selection
@@ -26,9 +26,9 @@ from tunebook.results import require_free
 from tunebook.settings.language import PreferenceConfig
 from tunebook.sources.models import Source
 from tunebook.sources.run_files import is_run
-from tunebook.training.held_out import held_out_by_loaded_run
 from tunebook.vlm.generation.answers import answers_as_they_come
 from tunebook.vlm.generation.decoding import Generated
+from tunebook.vlm.inputs.lengths import with_room_for_answers
 from tunebook.vlm.inputs.samples import TextSample
 from tunebook.vlm.loaded import Loaded
 from tunebook.vlm.vision_cache import cache_vision
@@ -65,15 +65,14 @@ def mine_pairs(miner: Miner[Any], config: PreferenceConfig, source: Source) -> N
     """Every rank must call this."""
     folder = config.output_folder()
     ranks.on_main(partial(_require_place, folder))
-    records, held_out = open_training(config, miner.reader)
-    others = [each for each in (held_out, held_out_by_loaded_run(config, miner.reader)) if each is not None]
-    dataset = miner.make_dataset(records)
+    dataset = miner.make_dataset(open_without_held_out(config, miner.reader))
+    config = with_room_for_answers(config, dataset)
 
     with ExitStack() as stack:
         work: list[_Work] = []  # on rank 0
 
         def begin() -> list[int]:
-            keys = _keys(dataset, [*map(miner.make_dataset, others)], config, source)
+            keys = _keys(dataset, config, source)
             work.append(_Work(miner, dataset, stack.enter_context(Journal(folder)), keys, folder))
             return work[0].unanswered()
 
@@ -94,19 +93,11 @@ def _require_place(folder: Path) -> None:
     require_inside(folder, folder / MEDIA_FOLDER)
 
 
-def _keys(dataset: Any, held_out: Collection[Any], config: PreferenceConfig, source: Source) -> dict[int, str]:
-    """For the journal, by index. A row that asks what an evaluation row asks gets none."""
-    reserved = {each.identify(index)[1] for each in held_out for index in range(len(each))}
-    settings = config.deciding_outputs("pairs")
-    basis, keys = digest(source.cache_key(config), dataset.fingerprint, settings), {}
-    for index in track(range(len(dataset)), "listing rows", len(dataset)):
-        if (question := dataset.identify(index)[1]) not in reserved:
-            keys[index] = digest(basis, index, question)
-    if not keys:
-        raise InputError(f"every row of {dataset.records.path} is evaluation data, so no pair may be made of it")
-    if len(keys) < len(dataset):
-        log.warning("%d row(s) are in the evaluation data too, and are left out", len(dataset) - len(keys))
-    return keys
+def _keys(dataset: Any, config: PreferenceConfig, source: Source) -> dict[int, str]:
+    """For the journal, by index."""
+    basis = digest(source.cache_key(config), dataset.fingerprint, config.deciding_outputs("pairs"))
+    indices = track(range(len(dataset)), "listing rows", len(dataset))
+    return {index: digest(basis, index, dataset.identify(index)[1]) for index in indices}
 
 
 def _answer(miner: Miner[Any], loaded: Loaded, config: PreferenceConfig, samples: list[TextSample]) -> list[Row]:

@@ -1,0 +1,135 @@
+"""Keeps what is evaluated on out of training: in one run, and along a chain of runs that load each other."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tunebook.core.errors import InputError, first_few, log
+from tunebook.data.holdout import choose_validation
+from tunebook.data.samples import NEW, SHARED, TRAINED_ON
+from tunebook.data.seen_rows import SeenRows
+from tunebook.data.selection import Selection
+from tunebook.settings.common import DataSettings
+
+T = TypeVar("T")
+
+FEW_ROWS, FEW_SHARE = 5, 0.05  # Real data sets repeat a few rows. More than both is a mix-up of files.
+
+
+def keys_of(records: Selection[Any] | None) -> np.ndarray:
+    if records is None:
+        return np.zeros(0, np.int64)
+    return np.unique(records.from_survey(lambda survey: survey.inputs + survey.contents)[1])
+
+
+def having(records: Selection[Any], keys: np.ndarray, *, inputs_only: bool = False) -> np.ndarray:
+    """For each record, whether an input, an image or a passage of it is among `keys`."""
+    found = np.zeros(len(records), dtype=bool)
+    if len(keys):
+        indices, own = records.from_survey(lambda each: each.inputs if inputs_only else each.inputs + each.contents)
+        found[indices[np.isin(own, keys)]] = True
+    return found
+
+
+def evaluated_inputs(records: Selection[Any]) -> np.ndarray:
+    """For each record, the key of its last input."""
+    indices, keys = records.from_survey(lambda survey: survey.inputs)
+    found = np.zeros(len(records), np.int64)
+    found[indices] = keys
+    return found
+
+
+def validation_rows(records: Selection[Any], ratio: float, earlier: SeenRows) -> list[int]:
+    """Those that earlier runs have held out, and a share of those that they have never seen."""
+    is_trained, is_reserved = having(records, earlier.trained), having(records, earlier.held_out)
+    if len(new := np.flatnonzero(~is_trained & ~is_reserved)) == len(records):
+        return choose_validation(records, ratio)
+    kept = np.flatnonzero(is_reserved & ~np.isin(evaluated_inputs(records), earlier.trained))
+    log.info("the run in --load has trained on %d of these rows, and held out %d", is_trained.sum(), len(kept))
+    if (lacking := ratio * len(records) - len(kept)) < 1 or not len(new):
+        return [*map(int, kept)]
+    chosen = choose_validation(records.only(new), max(ratio, min(0.5, lacking / len(new))))
+    return sorted(map(int, [*kept, *new[chosen]]))
+
+
+def without_evaluated(
+    training: Selection[T], held_out: Selection[T] | None, earlier: SeenRows, config: DataSettings
+) -> Selection[T]:
+    """A run leaves out the same rows to its end, whatever becomes of its evaluation data."""
+    pinned = training.pinned
+    if training.fingerprint not in pinned.evaluated:
+        is_kept_whole = config.allow_overlap or (pinned.has_begun and not pinned.evaluated)
+        pinned.evaluated[training.fingerprint] = (
+            [] if is_kept_whole else _evaluated(training, held_out, earlier, config)
+        )
+    if not (left_out := pinned.evaluated[training.fingerprint]) or len(left_out) == len(training):
+        return training
+    log.warning(
+        "%d training row(s) are left out, since this run or the one in --load evaluates on them: %s",
+        len(left_out),
+        _places(training, np.array(left_out)),
+    )
+    return training.only(np.delete(np.arange(len(training)), left_out))
+
+
+def _evaluated(
+    training: Selection[Any], held_out: Selection[Any] | None, earlier: SeenRows, config: DataSettings
+) -> list[int]:
+    is_evaluated = having(training, earlier.held_out)
+    if held_out is not None:
+        asked = evaluated_inputs(held_out)
+        is_repeat = having(training, asked, inputs_only=True)
+        is_repeated = np.isin(asked, keys_of(training)) if is_repeat.any() else is_repeat
+        if config.on_bad_row != "skip" and (_are_many(is_repeat) or _are_many(is_repeated)):
+            _stop(
+                training,
+                config,
+                f"{is_repeat.sum()} of {len(training)} training rows have the same input as an evaluation row: "
+                f"{_places(training, np.flatnonzero(is_repeat))}. Evaluate on other rows, as --val-ratio does. "
+                "--on-bad-row skip leaves these out of training, and --allow-overlap keeps them",
+            )
+            return []
+        is_evaluated |= is_repeat
+    if len(training) and is_evaluated.all():
+        _stop(training, config, f"every row of {training.path} is evaluation data. --allow-overlap trains on them")
+    return np.flatnonzero(is_evaluated).tolist()
+
+
+def mark_familiar(held_out: Selection[Any], trained: np.ndarray) -> np.ndarray:
+    """So that the rest gets scores of its own. Returns which records were trained on."""
+    is_trained, is_shared = np.isin(evaluated_inputs(held_out), trained), having(held_out, trained)
+    familiar = np.select([is_trained, is_shared], [TRAINED_ON, SHARED], NEW)
+    held_out.sources = replace(held_out.sources, familiar=familiar)
+    for kind, what in ((TRAINED_ON, "are trained on"), (SHARED, "share an image or a passage with the training data")):
+        if len(indices := np.flatnonzero(familiar == kind)):
+            rest = ". The scores of the rest are named unseen/" * bool((familiar == NEW).any())
+            places = _places(held_out, indices)
+            log.warning("%d of %d evaluation row(s) %s: %s%s", len(indices), len(held_out), what, places, rest)
+    return is_trained
+
+
+def require_untrained(held_out: Selection[Any], is_trained: np.ndarray, config: DataSettings) -> None:
+    """What an earlier run, or an earlier part of this one, has learned cannot be left out any more."""
+    if not config.allow_overlap and (_are_many(is_trained) or (len(held_out) and is_trained.all())):
+        _stop(
+            held_out,
+            config,
+            f"{is_trained.sum()} of {len(held_out)} evaluation rows have been trained on already, so their scores "
+            "would be too high. Evaluate on other rows, as --val-ratio does, or accept that with --allow-overlap",
+        )
+
+
+def _are_many(flags: np.ndarray) -> bool:
+    return bool(flags.sum() > max(FEW_ROWS, FEW_SHARE * len(flags)))
+
+
+def _stop(records: Selection[Any], config: DataSettings, message: str) -> None:
+    """`check` lists it with the bad rows."""
+    if config.on_bad_row in ("stop", "skip"):
+        raise InputError(message)
+    records.problems.append(message)
+
+
+def _places(records: Selection[Any], indices: np.ndarray) -> str:
+    return first_few([*map(records.where, indices[:3].tolist())]) + " and others" * (len(indices) > 3)
