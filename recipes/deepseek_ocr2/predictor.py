@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tunebook.data import Rows, find_media, open_inputs, pages_of
+from tunebook.data import Rows, find_media, images_given, is_document, open_inputs, pages_of
 from tunebook.sources import resolve_source
 
 from .config import Config
@@ -25,19 +25,21 @@ class Predictor:
         self._loaded = load_model(config, source, self._processor, training=False)
 
     def predict(self, documents: Any, *, prompt: str | None = None, **sampling: Any) -> Any:
-        """Reads a PDF or an image, given as a path, as bytes or as a PIL image. A list of them gives a list.
+        """Reads a PDF or an image, given as a path, bytes, an open file, an array or a PIL image.
+
+        Any iterable of them gives a list. So does a folder, and each result then names its `file`.
 
         A result has the document's Markdown as `prediction`, the `confidence` of its least sure page, whether
         any page `reached_cap` and so lacks its end, and its `pages` as in predictions.jsonl. `sampling` takes
         `temperature`, `top_p` and `seed`.
         """
-        if not isinstance(documents, list | tuple):
-            return self.predict([documents], prompt=prompt, **sampling)[0]
+        given, is_one = images_given(documents, is_document)
         config = self._config.with_sampling(**sampling)
         config = replace(config, prompt=prompt, undecided=()) if prompt else config
-        pages = [pages_of(find_media(document, Path())) for document in documents]
-        rows = iter(self._read([page for own in pages for page in own], config) if pages else ())
-        return [_joined([*islice(rows, len(own))]) for own in pages]
+        pages = [(pages_of(find_media(document, Path())), file) for document, file in given]
+        rows = iter(self._read([page for own, _ in pages for page in own], config) if pages else ())
+        results = [_joined([*islice(rows, len(own))]) | ({"file": file} if file else {}) for own, file in pages]
+        return results[0] if is_one else results
 
     def _read(self, pages: list[Any], config: Config) -> list[dict[str, Any]]:
         values = enumerate(({"image": page} for page in pages), start=1)

@@ -5,6 +5,7 @@ from typing import Any
 
 from rapidfuzz import fuzz
 
+from tunebook import Incomplete, first_few
 from tunebook.conversations import last_question, split_reasoning
 from tunebook.data import Selection, open_evaluation
 from tunebook.sources import resolve_source
@@ -124,3 +125,7 @@ def _answer(config: Config, records: Selection[Conversation], *, scored: bool) -
     evaluation = evaluate(loaded, dataset, config, scored=scored)
     evaluation.write(folder, config)
     evaluation.announce(folder)
+    cut = [row["id"] for row in evaluation.predictions if row["reached_cap"]]
+    if cut and not scored and "max_new_tokens" in config.left_to_data:
+        limit = f"--max-new-tokens {config.max_new_tokens}"
+        raise Incomplete(f"{len(cut)} answer(s) were cut off at {limit}. Raise that for {first_few(cut)}")

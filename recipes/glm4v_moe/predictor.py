@@ -26,10 +26,11 @@ class Predictor:
         self._loaded = load_model(config, source, training=False)
 
     def predict(self, asked: Any, images: Any = None, **sampling: Any) -> Any:
-        """Answers a question, a list of messages, or a row as in a data file. A list of those gives a list.
+        """Answers a question, a list of messages, or a row as in a data file. A table or any iterable gives a list.
 
-        `images` go with one input: images or PDFs, as paths, bytes or PIL images. A result has the `prediction`, its
-        `reasoning`, `confidence` and `reached_cap`. `sampling` takes `temperature`, `top_p` and `seed`.
+        `images` go with one input: images or PDFs, as paths, bytes, open files, arrays, PIL images or a folder. A
+        result has the `prediction`, its `reasoning`, `confidence` and `reached_cap`. `sampling` takes `temperature`,
+        `top_p` and `seed`.
         """
         rows, is_one = rows_asked(asked, images)
         config = self._config.with_sampling(**sampling)

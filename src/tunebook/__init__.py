@@ -9,7 +9,7 @@ from tunebook.core.lazy import on_first_use
 
 if TYPE_CHECKING:
     from tunebook.cache import cached_folder
-    from tunebook.cli.api import load, train
+    from tunebook.cli.api import diff, evaluate, export, load, train
     from tunebook.console import USERS_TEXT, format_table, printable, track, without_controls, without_secrets
     from tunebook.core.conv3d import patch_conv3d
     from tunebook.core.device import resolve_device
@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from tunebook.weights.export import save_model
 
 __all__ = [
-    "train", "load", "format_table", "log", "track", "BadRow", "InputError", "RunError", "first_few", "cached_folder",
+    "train", "load", "evaluate", "export", "diff",
+    "format_table", "log", "track", "BadRow", "InputError", "RunError", "first_few", "cached_folder",
     "digest", "read_json", "write_json", "write_json_lines", "LanguageConfig", "RunConfig", "UsedBy", "resolve_device",
     "resolve_dtype", "initialise_parameters", "patch_conv3d", "save_model", "seeded", "without_secrets", "Affects",
     "handling_stop_signals", "SamplingSettings", "printable", "Incomplete", "write_text", "PreferenceSettings",

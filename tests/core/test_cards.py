@@ -9,6 +9,7 @@ import pytest
 import yaml
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
+from PIL import ExifTags, Image
 from transformers import AutoProcessor
 
 from tests.helpers import Recipe, edit_json, noise, predictions, read_json, write_six_rows
@@ -65,7 +66,11 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def picture(tmp_path_factory):
-    return noise(tmp_path_factory.mktemp("picture") / "large.png", 200, 150)
+    """As a phone stores it: on its side."""
+    path, exif = noise(tmp_path_factory.mktemp("picture") / "large.png", 200, 150), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.open(path).save(path.with_suffix(".jpg"), exif=exif)
+    return path.with_suffix(".jpg")
 
 
 def train(recipe, data, run, *flags):
@@ -147,7 +152,7 @@ def test_ocr_lines_give_the_answer_of_predict(data, picture, tmp_path, flags):
     config, processor = OcrConfig(images=(picture,), prompt=HOSTILE), tiny_processor()
     tokens = Pages(open_unlabelled(config), processor, config, training=False).load(0, 0).input_ids
     assert printed_by(tmp_path / "run/export", "AutoProcessor", picture, tokens) == expected != ""
-    assert printed_by(tmp_path / "run/export", "tunebook.load", picture) == expected
+    assert printed_by(tmp_path / "run/export", "tunebook.load", picture) == expected.strip()
 
 
 @pytest.mark.scale

@@ -15,7 +15,7 @@ from tests.helpers import noise, write_lines
 from tunebook import RunConfig
 from tunebook.conversations.reading import parse_conversation
 from tunebook.core.errors import BadRow, InputError
-from tunebook.data import Reader, images, open_inputs
+from tunebook.data import Reader, image_rows, images, open_inputs
 from tunebook.data.formats import json_csv as formats
 from tunebook.data.rows import open_rows
 
@@ -210,3 +210,12 @@ def test_exif_rotation_and_the_pixel_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", 299)
     with pytest.raises(BadRow, match="limit of 299 pixels"):
         images.load_image(tmp_path / "a.JPG")
+
+
+def test_an_image_in_an_unread_form_is_a_bad_row_unless_it_has_a_readable_twin(tmp_path):
+    for name in ("a.CR2", "b.dcm"):
+        (noise(tmp_path / "a.jpg", 8, 8).parent / name).write_bytes(b"?")
+    reader = Reader(parse=lambda row: row.take("image"), open=lambda path: image_rows([path]))
+    with pytest.raises(InputError, match=r"^\S+b.dcm is an image in a form that is not read"):
+        open_inputs(RunConfig(data_path=tmp_path), reader)
+    assert len(open_inputs(RunConfig(data_path=tmp_path, on_bad_row="skip"), reader)) == 1

@@ -8,12 +8,13 @@ import pytest
 from PIL import Image
 
 from tests.glm4v_moe.test_videos import write_video
-from tests.helpers import edit_json, noise, read_json, steps, write_lines
+from tests.helpers import edit_json, noise, read_json, read_lines, steps, write_lines
 from tunebook import InputError
 from tunebook.data import image_size, load_image
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.data import open_splits
 from tunebook.sources import find_source
+from tunebook.vlm import Generated
 
 A4 = (1191, 1684)
 BRIEF = ["--train-iters", 1, "--no-eval-first"]
@@ -230,3 +231,14 @@ def test_a_tag_that_is_spoken_of_stays_text_and_a_marker_without_its_file_does_n
     for row in lost:
         with pytest.raises(InputError, match="marker"):
             opened(row)
+
+
+def test_predict_fails_on_an_answer_that_its_own_cap_has_cut(glm, base, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "tunebook.recipes.glm4v_moe.evaluate.generate", lambda _, samples, *a, **k: [Generated([70], False)]
+    )
+    flags = ["predict", "--load", base, "--question", "Q", "--save", tmp_path]
+    assert (
+        "cut off at --max-new-tokens 512" in glm.refuses(flags) and len(read_lines(tmp_path / "predictions.jsonl")) == 1
+    )
+    glm(flags, "--max-new-tokens", 1)

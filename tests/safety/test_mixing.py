@@ -54,7 +54,9 @@ def test_the_split_is_written_into_the_run_and_outlives_a_picture(glm, tmp_path)
     run, flags = tmp_path / "run", ["--val-ratio", 0.34, "--on-bad-row", "skip"]
     glm.flags[glm.flags.index("--train-iters") : glm.flags.index("--train-iters") + 2] = ["--epochs", 0.5]
     glm(run, flags, "--stop-at-step", 1)
-    held_out = [line.rpartition(" ")[2] for line in (run / "validation.txt").read_text().splitlines()]
+    held_out = [
+        line.partition(", id ")[0].rpartition(" ")[2] for line in (run / "validation.txt").read_text().splitlines()
+    ]
     for number in {*range(6)} - {int(line) - 1 for line in held_out} - {0}:
         shutil.move(glm.data.with_name(f"{number}.png"), tmp_path)
     glm(run, flags)

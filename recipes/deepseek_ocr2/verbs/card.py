@@ -62,7 +62,7 @@ def _exporting(card: Card, folder: str) -> str:
 
 
 def _in_transformers(card: Card, prompt: str, is_native: bool) -> list[str]:
-    imports = ["from PIL import Image", "from transformers import AutoModelForImageTextToText, AutoProcessor"]
+    imports = ["from PIL import Image, ImageOps", "from transformers import AutoModelForImageTextToText, AutoProcessor"]
     loading = [
         "processor = AutoProcessor.from_pretrained(path)",
         'model = AutoModelForImageTextToText.from_pretrained(path, device_map="auto")',
@@ -84,7 +84,7 @@ def _in_transformers(card: Card, prompt: str, is_native: bool) -> list[str]:
     options = ", ".join(
         f"{name}={card.setting(name)!r}" for name in ("max_new_tokens", "no_repeat_ngram_size") if card.setting(name)
     )
-    page = f'images = [Image.open("page.png").convert("RGB")]{_for_each_image(prompt)}'
+    page = f'images = [ImageOps.exif_transpose(Image.open("page.png")).convert("RGB")]{_for_each_image(prompt)}'
     lines = [*imports, "", f"path = {path}", *loading, "", page, f"prompt = {prompt!r}", READ.format(options=options)]
     return ["### With transformers", *notes, card.python(*lines)]
 

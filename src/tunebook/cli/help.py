@@ -20,7 +20,7 @@ from tunebook.settings.marks import COMMON, declaring, flag, group_of, is_switch
 TYPE_NAMES = {int: "N", float: "NUMBER", str: "TEXT", Path: "PATH"}
 
 
-def warn_of_ignored_flags(config_type: type[RunConfig], verb: str, argv: Sequence[str]) -> None:
+def ignored_flags(config_type: type[RunConfig], verb: str, argv: Sequence[str]) -> list[str]:
     """Config files are not judged, since one file serves all verbs."""
     names = {field.name for field in dataclasses.fields(config_type)}
     ignored = []
@@ -29,7 +29,11 @@ def warn_of_ignored_flags(config_type: type[RunConfig], verb: str, argv: Sequenc
         name = name if name in names else name.removeprefix("no_")
         if name in names and not uses(config_type, verb, name):
             ignored.append(given)
-    if ignored:
+    return ignored
+
+
+def warn_of_ignored_flags(config_type: type[RunConfig], verb: str, argv: Sequence[str]) -> None:
+    if ignored := ignored_flags(config_type, verb, argv):
         log.warning("`%s` does not use %s", verb, ", ".join(ignored))
     for name, values in given_values(argv).items():
         if name not in SEVERAL_PATHS and len({tuple(each) for each in values}) > 1:

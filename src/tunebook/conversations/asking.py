@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.core.errors import InputError
-from tunebook.data.images import find_media, pages_of
+from tunebook.data.images import find_media, is_document, pages_of
+from tunebook.data.in_memory import images_given, plain, table_rows
 from tunebook.data.rows import Row
 
 
@@ -15,15 +16,17 @@ def all_pages(images: Iterable[Any]) -> list[Any]:
 
 
 def rows_asked(asked: Any, images: Any = None) -> tuple[list[Row], bool]:
-    """For a question, a list of messages, a row, or a list of those. It also tells whether there was only one."""
-    is_one = not isinstance(asked, list | tuple) or _is_conversation(asked)
+    """For a question, a list of messages, a row, or any iterable of those. It also tells whether there was only one."""
+    if isinstance(asked, Iterable) and not isinstance(asked, str | bytes | dict) and not hasattr(asked, "read"):
+        asked = [*table_rows(asked)]
+    is_one = not isinstance(asked, list) or _is_conversation(asked)
     if images is not None and not is_one:
         raise InputError('`images` go with one input. Give several as rows: {"query": ..., "images": [...]}')
-    rows = [_as_row(each) for each in ([asked] if is_one else asked)]
+    rows = [plain(_as_row(each)) for each in ([asked] if is_one else asked)]
     if images is not None:
         if rows[0].keys() & {"image", "images"}:
             raise InputError("this row has images of its own, so it takes no `images`")
-        rows[0] = rows[0] | {"images": all_pages(images if isinstance(images, list | tuple) else [images])}
+        rows[0] = rows[0] | {"images": all_pages(image for image, _ in images_given(images, is_document)[0])}
     return rows, is_one
 
 

@@ -19,12 +19,14 @@ if TYPE_CHECKING:
         files_under,
         find_media,
         image_size,
+        is_document,
         is_image,
         is_stray,
         load_image,
         media_digest,
         pages_of,
     )
+    from tunebook.data.in_memory import images_given, table_rows
     from tunebook.data.opening import open_evaluation, open_inputs, open_training
     from tunebook.data.pinned_rows import PinnedRows
     from tunebook.data.reader import GroupName, Reader
@@ -42,6 +44,6 @@ __all__ = [
     "Unlabelled", "Part", "metadata_file", "split_folders", "split_of", "Selection", "open_training", "open_evaluation",
     "open_inputs", "check_records", "collecting", "note_losses", "Batch", "DocumentPage", "pages_of",
     "choose_validation", "rows_used", "with_training_defaults", "PinnedRows", "GroupName", "TooLong",
-    "with_white_level",
+    "with_white_level", "images_given", "table_rows", "is_document",
 ]  # fmt: skip
 __getattr__ = on_first_use(__name__)

@@ -15,6 +15,7 @@ from tunebook.data.fields import Naming
 from tunebook.data.formats.compressed import plain_name, unpacked
 from tunebook.data.formats.hub import data_set_parts
 from tunebook.data.images import files_under, is_image
+from tunebook.data.in_memory import is_table_file
 from tunebook.data.pinned_rows import PinnedRows
 from tunebook.data.reader import Reader
 from tunebook.data.rows import Rows, Unlabelled, open_rows
@@ -191,6 +192,8 @@ def rows_of(path: Path, reader: Reader[Any], config: DataSettings) -> Rows:
         rows.path, rows.folder = path, None
     if rows is None:
         rows = open_rows(path, [*reader.columns, *Naming.of(config).renamed], encoding=config.encoding)
+    if is_table_file(path) and not config.data_dir:
+        rows.folder = Path()
     if path.stem == "metadata" and (images := sum(map(is_image, files_under(path.parent)))) > len(rows):
         log.warning("%s has %d rows for %d images; those that it does not list are left out", path, len(rows), images)
     return rows
@@ -236,6 +239,8 @@ def select(shares: list[Share[T]], config: DataSettings, purpose: str) -> Select
             raise InputError(f"{file.rows.path} has no rows")
         file.report()
     problems = [problem for share in shares for problem in share.problems]
+    files = [file for file in dict.fromkeys(share.file for share in shares) if not file.pinned.has_begun]
+    problems += [problem for file in files for problem in file.rows.unread]
     apply_policy(problems, config.on_bad_row)
     records = Selection(shares, problems)
     if not len(records) and (config.on_bad_row in ("stop", "skip") or not problems):

@@ -4,6 +4,7 @@ import base64
 import binascii
 import hashlib
 import io
+import os
 import re
 import unicodedata
 import warnings
@@ -81,22 +82,59 @@ def noting_media_files() -> Iterator[set[Path]]:
 def find_media(value: Any, folder: Path, kind: str = "image") -> Media:
     """Resolves a path, a data URI, or a Hugging Face `{"bytes", "path"}` value. URLs are refused, never fetched.
 
-    A page of a PDF or a TIFF is `a.pdf#page=2`, or such a value with a `page`. Python's own paths and images serve too.
+    A page of a PDF or a TIFF is `a.pdf#page=2`, or such a value with a `page`. Python's paths, images, arrays and
+    open files serve too.
     """
     if isinstance(value, DocumentPage):
         return value
+    value = value if isinstance(value, str | dict) else _from_python(value)
     if isinstance(value, Image.Image):
         # Deep images stay so, since their white level is the caller's.
         kept = ImageOps.exif_transpose(value) if value.mode.startswith("I;16") else upright_rgb(value)
         kept.save(encoded := io.BytesIO(), "PNG", compress_level=1)
         return encoded.getvalue()
-    value, page = str(value) if isinstance(value, Path) else value, None
+    page = None
     if isinstance(value, dict):
         value, page = value.get("bytes") or value.get("path") or value.get("url"), value.get("page")
+        value = _from_python(value)
     if isinstance(value, str) and kind == "image" and (named := PAGE_SUFFIX.fullmatch(value.strip())):
         value, page = named.groups()
     file = _find_file(value, folder, kind)
     return with_page(file, page) if kind == "image" else file
+
+
+def _from_python(value: Any) -> Any:
+    if isinstance(value, os.PathLike | bytearray):
+        return bytes(value) if isinstance(value, bytearray) else os.fspath(value)
+    if hasattr(value, "read"):
+        if isinstance(value, io.TextIOBase):
+            raise BadRow("an image's file must be opened as binary, with the mode rb")
+        if getattr(value, "seekable", bool)():
+            value.seek(0)  # It may just have been written, or read.
+        return value.read()
+    return (
+        _from_array(np.asarray(value.cpu() if hasattr(value, "cpu") else value)) if hasattr(value, "shape") else value
+    )
+
+
+def _from_array(pixels: np.ndarray) -> Image.Image:
+    """[H, W], [H, W, C] or torch's [C, H, W], in RGB order."""
+    if pixels.ndim == 3 and pixels.shape[2] not in (1, 3, 4) and pixels.shape[0] in (1, 3, 4):
+        pixels = pixels.transpose(1, 2, 0)
+    pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+    if (
+        pixels.ndim < 2
+        or pixels.shape[2:] not in ((), (3,), (4,))
+        or not pixels.size
+        or pixels.dtype.kind not in "buif"
+    ):
+        raise BadRow(f"an array of the shape {pixels.shape} is no image. Give several images as a list")
+    if pixels.dtype == np.uint16 and pixels.ndim == 2:
+        return Image.fromarray(pixels)
+    white = 1 if pixels.dtype.kind in "bf" and pixels.max() <= 1 else 255
+    if not 0 <= pixels.min() <= pixels.max() <= white or (white == 255 and (pixels % 1).any() and pixels.max() < 8):
+        raise BadRow("an image's array must hold values from 0 to 255, or floats from 0 to 1. Do not normalise it")
+    return Image.fromarray(np.rint(pixels * (255 / white)).astype(np.uint8))
 
 
 def with_page(media: Media, page: Any) -> Media:
@@ -197,6 +235,10 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def is_document(path: Path) -> bool:
+    return is_image(path) or path.suffix.lower() == ".pdf"
 
 
 @contextmanager

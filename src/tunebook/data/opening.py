@@ -109,7 +109,7 @@ def _split_off(
             raise InputError(f"--val-ratio splits off nothing: {cause}")
         log.warning("nothing is split off for validation: %s", cause)
         return records, None
-    pinned.validation_places = (f"{held_out.where(n)}, id {held_out.id(n)!r}" for n in range(len(held_out)))
+    pinned.validation_places = map(held_out.describe, range(len(held_out)))
     return records, held_out
 
 

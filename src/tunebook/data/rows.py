@@ -42,6 +42,10 @@ OTHER_FORMS = {
     **dict.fromkeys((".pkl", ".pickle", ".npy", ".npz", ".h5", ".hdf5", ".db", ".sqlite", ".mdb"), UNREAD_FORM),
     **dict.fromkeys((".tfrecord", ".feather", ".avro", ".xml", ".yaml", ".yml"), UNREAD_FORM),
 }
+UNREAD_IMAGE_SUFFIXES = (
+    *(".dcm", ".dicom", ".svg", ".jxl", ".jp2", ".psd", ".exr", ".tga", ".djvu", ".pbm", ".jpe"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
+)
 
 
 class Unlabelled(InputError):
@@ -71,6 +75,7 @@ class Rows:
         self.form = "rows"  # for the log
         self.folder: Path | None = None  # where its relative paths start, if not at --data-dir
         self.encoding: str | None = None
+        self.unread: list[str] = []  # about files among its images that it has no row for, though it should
         self.listing: Listing | None = None  # of a folder of images, until a run has pinned it
         self._unit, self._file, self._in_place = unit, file, in_place
         self._starts, self._sizes = array("q"), array("q")
@@ -259,11 +264,17 @@ def image_rows(
     named = set(paths)
     images = [file for file in files if is_wanted(file) or file in named]
     taken = set(images)
-    if others := [str(file) for file in files if not (file in taken or file.suffix.lower() in companions)]:
-        log.warning("%d file(s) are not images and are left out: %s", len(others), first_few(others))
+    others = [file for file in files if not (file in taken or file.suffix.lower() in companions)]
+    unread = [file for file in others if file.suffix.lower() in UNREAD_IMAGE_SUFFIXES]
+    if unread:  # A camera's raw file often lies beside its JPEG.
+        stems = {image.with_suffix("") for image in images}
+        unread = [file for file in unread if file.with_suffix("") not in stems]
+    if rest := [str(file) for file in sorted({*others} - {*unread})]:
+        log.warning("%d file(s) are not images and are left out: %s", len(rest), first_few(rest))
     if not images:
-        raise InputError(f"there are no images in {root}")
+        raise InputError(f"there are no images in {root}" + " in a form that is read here" * bool(unread))
     listing = Listing(root, [{"image": str(image), **describe(image)} for image in images], expand)
     found = Rows.from_values(root, expand(listing.images), digest(listing.content), "image")
     found.form, found.folder, found.listing = "images", Path(), listing
+    found.unread = [f"{file} is an image in a form that is not read here. Convert it to PNG or JPEG" for file in unread]
     return found

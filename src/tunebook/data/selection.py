@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from tunebook.core.errors import BadRow, first_few, log
 from tunebook.core.files import digest
 from tunebook.data.fields import Fields, Naming
-from tunebook.data.images import allowing_missing_media
+from tunebook.data.images import allowing_missing_media, file_of
 from tunebook.data.pinned_rows import PinnedRows
 from tunebook.data.reader import Reader
 from tunebook.data.rows import Rows
@@ -172,6 +173,12 @@ class Selection(Generic[T]):
     def where(self, index: int) -> str:
         file, row = self._find(index)
         return file.rows.where(row)
+
+    def describe(self, index: int) -> str:
+        """One line with its place, its id, and the files of its images."""
+        shared = self._find(index)[0].reader.shares(self[index])
+        files = [str(each) for each in shared if not isinstance(each, str) and isinstance(file_of(each), Path)]
+        return f"{self.where(index)}, id {self.id(index)!r}" + "".join(f", {name!r}" for name in files)
 
     @contextmanager
     def naming_row(self, index: int) -> Iterator[None]:

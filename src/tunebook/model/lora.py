@@ -40,7 +40,9 @@ def choose_lora(
     `named` has more such expressions, for --lora-targets.
     """
     if not (source.tuning or config.lora_rank):
-        if idle := [name for name in ("lora_targets", "lora_dropout", "use_rslora") if getattr(config, name)]:
+        if idle := [
+            name for name in ("lora_alpha", "lora_targets", "lora_dropout", "use_rslora") if getattr(config, name)
+        ]:
             raise InputError(f"{flag(idle[0])} needs --lora-rank")
         return None
     if config.lora_targets:
