@@ -3,18 +3,18 @@
 import io
 import math
 import warnings
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from PIL import Image, ImageSequence
 
 from tunebook.core.errors import BadRow
+from tunebook.data.formats.pdf_process import call_pdfium
 
 POINTS_PER_INCH = 72
+BYTES_PER_PIXEL = 8  # of a drawn page and its copy
 HEADER_BYTES = 1024  # A PDF may have other bytes before its mark.
 TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 SUBFILE_TYPE, THUMBNAIL_OR_MASK = 254, 0b101  # a TIFF tag, and its bits
@@ -47,8 +47,7 @@ def page_count(file: Path | bytes) -> int | None:
     try:
         start = first_bytes(file)
         if is_pdf(start):
-            with _open_pdf(file) as pdf:
-                return len(pdf)
+            return int(call_pdfium("count_pages", file))
         frames = tiff_frames(file) if start.startswith(TIFF_MARKS) else ()
     except OSError as error:
         raise BadRow(f"the file {_name(file)} cannot be read: {error.strerror or error}") from None
@@ -90,30 +89,25 @@ def _tiff_frames(file: Path | bytes, *_state: int) -> tuple[int, ...]:
     return tuple(frame for frame, kind in enumerate(kinds) if not kind & THUMBNAIL_OR_MASK) or (0,)
 
 
-@contextmanager
-def _open_pdf(file: Path | bytes) -> Iterator[Any]:
-    import pypdfium2
-
-    try:
-        with as_stream(file) as stream, closing(pypdfium2.PdfDocument(stream)) as pdf:
-            yield pdf
-    except pypdfium2.PdfiumError as error:
-        if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
-            raise BadRow(f"the PDF {_name(file)} is encrypted. Save a copy without its password") from None
-        raise BadRow(f"the PDF {_name(file)} is damaged or incomplete, or has no pages") from None
-
-
 def pdf_page_size(file: Path | bytes, number: int | None, dpi: float) -> tuple[int, int]:
-    with _open_pdf(file) as pdf:
-        width, height = pdf.get_page_size(place_of(file, number, len(pdf)))
+    width, height = call_pdfium("page_size", file, _pdf_place(file, number))
     scale = dpi / POINTS_PER_INCH
     return math.ceil(width * scale), math.ceil(height * scale)
 
 
+def check_pdf_page(file: Path | bytes, number: int | None) -> None:
+    """Raises the `BadRow` that drawing would, if the page cannot be drawn as a viewer shows it."""
+    call_pdfium("check_page", file, _pdf_place(file, number))
+
+
 def draw_pdf_page(file: Path | bytes, number: int | None, dpi: float, most_pixels: int) -> Image.Image:
-    with _open_pdf(file) as pdf:
-        pdf.init_forms()  # Without this, what was typed into a form is not drawn.
-        page = pdf[place_of(file, number, len(pdf))]
-        if math.prod(page.get_size()) * (dpi / POINTS_PER_INCH) ** 2 > most_pixels:
-            raise Image.DecompressionBombError
-        return page.render(scale=dpi / POINTS_PER_INCH).to_pil().convert("RGB")
+    if (area := math.prod(pdf_page_size(file, number, dpi))) > most_pixels:
+        raise Image.DecompressionBombError
+    size, pixels, mode, stride = call_pdfium(
+        "draw_page", file, (number or 1) - 1, dpi / POINTS_PER_INCH, more_bytes=BYTES_PER_PIXEL * area
+    )
+    return Image.frombytes("RGB", size, pixels, "raw", mode, stride)
+
+
+def _pdf_place(file: Path | bytes, number: int | None) -> int:
+    return place_of(file, number, call_pdfium("count_pages", file))
