@@ -22,7 +22,7 @@ from tunebook.data.formats import json_csv
 from tunebook.data.formats.arrow import Table, arrow_files
 from tunebook.data.formats.compressed import plain_name, unpacked
 from tunebook.data.formats.text import ADVICE, is_default, line_as_text, open_bytes, stream_text
-from tunebook.data.formats.workbooks import workbook_rows
+from tunebook.data.formats.workbooks import file_and_sheets, read_workbook
 from tunebook.data.images import files_under, is_image
 from tunebook.data.watch import Watch
 
@@ -177,11 +177,12 @@ def open_rows(path: Path, csv_columns: Collection[str] = (), *, encoding: str | 
 
     CSV, TSV and workbooks too, given their known columns.
     """
-    if not path.exists():
-        raise InputError(f"{path}: no such file or folder")
+    file, _ = file_and_sheets(path)
+    if not file.exists():
+        raise InputError(f"{file}: no such file or folder")
     if other := OTHER_FORMS.get(Path(plain_name(path)).suffix.lower()):
         raise InputError(f"{path} is {other}")
-    form, rows = _open(path, unpacked(path) if path.is_file() else path, csv_columns, encoding)
+    form, rows = _open(path, unpacked(file) if file.is_file() else file, csv_columns, encoding)
     rows.path, rows.form, rows.encoding = path, form, encoding
     return rows
 
@@ -195,7 +196,7 @@ def _open(path: Path, content: Path, columns: Collection[str], encoding: str | N
     if path.is_dir():
         raise Unlabelled(f"{path} is a folder that holds no data file")
     if suffix in (".xlsx", ".xlsm") and columns:
-        return "a workbook", Rows.from_values(content, workbook_rows(content, columns))
+        return "a workbook", Rows.from_values(content, *read_workbook(content, file_and_sheets(path)[1], columns))
     if suffix in (".csv", ".tsv", ".txt", ".tab") and columns and not _starts_like_json(path, content, encoding):
         return "a table", Rows.from_values(content, json_csv.csv_rows(path, columns, encoding, content), unit="line")
     is_lines = is_default(encoding) and _is_json_lines(content)

@@ -2,6 +2,7 @@
 
 import json
 from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -10,9 +11,11 @@ from typing import Any
 from tunebook.cache import cache_folder, cached_folder
 from tunebook.core.errors import InputError
 from tunebook.core.files import digest, file_digest
+from tunebook.data.formats.limits import TABLE
 from tunebook.data.watch import Watch
 
 ROWS_PER_BATCH = 64  # a row may embed images
+BYTES_PER_VALUE = 8  # A run of equal values takes next to no room in the file.
 
 
 def arrow_files(path: Path) -> list[Path]:
@@ -45,7 +48,7 @@ class Table:
                 reader = pyarrow.ipc.open_stream(pyarrow.memory_map(str(stream)))
                 class_names = _class_names(reader.schema)
                 check = partial(watch.require_content, digests[-1]) if stream == file else None
-                self._batches += [(batch, class_names, check) for batch in reader]
+                self._batches += [(batch, class_names, check) for batch in _within_limit(file, reader)]
             except (pyarrow.ArrowException, FileNotFoundError) as error:
                 raise InputError(f"{file}: cannot be read ({error})") from None
             except OSError as error:
@@ -79,9 +82,22 @@ def _unpack(file: Path, folder: Path) -> None:
     import pyarrow.parquet
 
     parquet = pyarrow.parquet.ParquetFile(file)
+    groups = [*map(parquet.metadata.row_group, range(parquet.num_row_groups))]
+    columns = [[*map(group.column, range(group.num_columns))] for group in groups]
+    sizes = [sum(column.total_uncompressed_size for column in own) for own in columns]
+    TABLE.require(file, max(sum(sizes), BYTES_PER_VALUE * sum(column.num_values for own in columns for column in own)))
+    # A value is stored once for all rows that share it, so each row may be as large as its whole group.
+    rows_per_batch = min(ROWS_PER_BATCH, TABLE.bytes_for(file) // max([1, *sizes]))
     with pyarrow.ipc.new_stream(folder / "rows.arrow", parquet.schema_arrow) as stream:
-        for batch in parquet.iter_batches(ROWS_PER_BATCH):
+        for batch in _within_limit(file, parquet.iter_batches(rows_per_batch)):
             stream.write(batch)
+
+
+def _within_limit(file: Path, batches: Iterable[Any]) -> Iterator[Any]:
+    size = 0
+    for batch in batches:
+        TABLE.require(file, size := size + batch.nbytes)
+        yield batch
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:

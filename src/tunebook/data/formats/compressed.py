@@ -1,13 +1,13 @@
 """Compressed data files, which are unpacked once into the cache so that their rows can be read in any order."""
 
 import lzma
-import shutil
 import zipfile
 import zlib
 from pathlib import Path
 
 from tunebook.cache import cached_for_file
 from tunebook.core.errors import InputError
+from tunebook.data.formats.limits import COMPRESSED, DEFLATED, MIB
 
 # With fsspec's names for them.
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
@@ -23,24 +23,31 @@ def unpacked(path: Path) -> Path:
 
     if not (compression := COMPRESSIONS.get(path.suffix.lower())):
         return path
-    if path.stem.endswith(".tar") or (compression == "zip" and _count_members(path) != 1):
+    if path.stem.endswith(".tar") or (compression == "zip" and len(_members(path)) != 1):
         raise InputError(f"{path} is an archive of files. Unpack it, and name the folder")
+    if compression == "zip":
+        DEFLATED.require(path, _members(path)[0].file_size)
+
+    limit = DEFLATED if compression in ("gzip", "zip") else COMPRESSED
 
     def write(folder: Path) -> None:
         with path.open("rb") as packed, (folder / path.stem).open("wb") as copy:
-            shutil.copyfileobj(fsspec.compression.compr[compression](packed, mode="rb"), copy)
+            content = fsspec.compression.compr[compression](packed, mode="rb")
+            while piece := content.read(MIB):
+                limit.require(path, copy.tell() + len(piece))
+                copy.write(piece)
 
     try:
         return cached_for_file("unpacked", path, write) / path.stem
     except KeyError:
         raise InputError(f"reading {path} needs a package: pip install backports.zstd") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} cannot be unpacked into the cache: {error}") from None
 
 
-def _count_members(path: Path) -> int:
+def _members(path: Path) -> list[zipfile.ZipInfo]:
     try:
         with zipfile.ZipFile(path) as archive:
-            return len(archive.namelist())
+            return archive.infolist()
     except zipfile.BadZipFile as error:
         raise InputError(f"{path}: {error}") from None

@@ -8,6 +8,7 @@ import yaml
 
 from tunebook.core.errors import InputError, first_few
 from tunebook.data.formats.text import read_text
+from tunebook.data.formats.workbooks import file_and_sheets
 from tunebook.data.splits import SPLIT_WORDS, FindParts, Part, find_parts, split_of
 from tunebook.settings.common import HUB_PREFIX
 
@@ -16,6 +17,8 @@ CARD = "README.md"
 
 def data_set_parts(given: Path, find_own: FindParts) -> list[Part] | None:
     """None if `given` is an ordinary path. A split that it names is all that is returned, as a part without a split."""
+    if file_and_sheets(given)[1]:
+        return [Part(given)]
     place, *choices = [str(given)] if given.exists() else re.split(r":(?!/)", str(given))
     is_remote = place.startswith(HUB_PREFIX)
     repository = place.removeprefix(HUB_PREFIX).removeprefix("datasets/")
