@@ -49,3 +49,17 @@ class Cut:
                 "Give the image that they were drawn on"
             )
         return [(x * across, y * down) for x, y in self.outline]
+
+
+@dataclass(frozen=True)
+class TurnedCut(Cut):
+    """Of text that lies on its side or upside down. Stored results know a plain `Cut` by its fields."""
+
+    turns: int = 0  # quarters, clockwise
+
+    def size(self, size: tuple[int, int]) -> tuple[int, int]:
+        width, height = super().size(size)
+        return (height, width) if self.turns % 2 else (width, height)
+
+    def apply(self, page: Image.Image) -> Image.Image:
+        return super().apply(page).rotate(-90 * self.turns, expand=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tunebook.core.errors import BadRow, InputError, first_few, log
 from tunebook.core.files import digest
+from tunebook.data.fields import LeftOut
 from tunebook.data.formats.pdf_tiff import DocumentPage
 from tunebook.data.formats.text import read_text
 from tunebook.data.images import files_under, is_image, pages_of
@@ -24,6 +25,7 @@ from tunebook.documents.pairing import (
     Pairing,
     absolute,
     base_name,
+    page_name,
 )
 
 COMPANIONS = (*TEXT_SUFFIXES, *HTML_SUFFIXES, *XML_SUFFIXES)
@@ -106,6 +108,26 @@ class Folder:
                 found.setdefault(image, []).append(file)
         return found
 
+    @cached_property
+    def _versions(self) -> set[Path]:
+        """Images with no text of their own, of a page whose XML file is paired with another image of the folder."""
+        images, paired = set(self._images), self._xml_by_image
+        pages = {(image.parent, page_name(file)) for image in images & paired.keys() for file in paired[image]}
+        taken = {file for image in images & paired.keys() for file in paired[image]}
+        derived = {
+            self._pairing.declared_image(file, name)
+            for file in taken
+            for name in getattr(self._layout(file), "other_images", ())
+        }
+
+        def is_version(image: Path) -> bool:
+            if found := self._texts_of(image):
+                return taken.issuperset(found)
+            names = (image.name[: dot.start()] for dot in re.finditer(r"\.", image.name))
+            return image in derived or any((image.parent, name) in pages for name in names)
+
+        return {*filter(is_version, images - paired.keys())} if taken else set()
+
     def _texts_of(self, image: Path) -> list[Path]:
         """The files of the first kind that it has. More than one is a bad row."""
         pairing, suffixes = self._pairing, (*TEXT_SUFFIXES, *HTML_SUFFIXES)
@@ -122,6 +144,8 @@ class Folder:
 
     def _describe(self, image: Path) -> Row:
         """What the fingerprint covers. Stored runs hold it, so even the wording of a problem has to stay."""
+        if (self._needs_text or self._as_lines) and image in self._versions:
+            return {"is_version": True}
         found = self._texts_of(image) if self._needs_text or self._as_lines else []
         self._used[image] = found = [file for file in found if self._needs_text or file.suffix.lower() == ".xml"]
         if not (found or self._needs_text):
@@ -132,7 +156,11 @@ class Folder:
         if found[0].suffix.lower() == ".xml":
             if isinstance(layout := self._layout(found[0]), BadRow):
                 return {"problem": str(layout)}
-            return {"layout": digest(layout, self._as_lines), "rows": len(layout.lines) if self._as_lines else 1}
+            if self._pairing.is_disputed(found[0], layout.picture):
+                advice = "Correct the name in it, or its own"
+                return {"problem": f"{found[0]} is named after {image.name}, but names {layout.picture}. {advice}"}
+            rows = len(layout.lines) if self._as_lines else 1
+            return {"layout": digest(*layout.fingerprint_parts, self._as_lines), "rows": rows}
         try:
             # Editors end a file with a line break that is no part of the text.
             text = read_text(found[0], encoding=self._encoding).rstrip("\n")
@@ -148,6 +176,8 @@ class Folder:
         if problem := described.get("problem"):
             problem += f". {OTHER_PLACES}" * problem.endswith(NO_TEXT)
             yield common | {FINDINGS: Findings(problem=BadRow(problem))}
+        elif described.get("is_version"):
+            yield common | {FINDINGS: Findings(problem=LeftOut("their page's XML file names another image of it"))}
         elif "layout" not in described and not self._needs_text:
             yield from (common | row for row in _page_rows(Path(name)))
         elif "layout" not in described:

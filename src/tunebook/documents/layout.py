@@ -1,18 +1,20 @@
 """A page's lines with their places, whichever format they came in, as rows: one for the page, or one for each line."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tunebook.core.errors import BadRow
 from tunebook.data.fields import LeftOut
 from tunebook.data.rows import Row
-from tunebook.documents.cuts import Cut, Point
+from tunebook.documents.cuts import Cut, Point, TurnedCut
 
 FINDINGS = "_findings"
 UNORDERED = "have text that their reading order leaves out, which is put last"
+LEAST_TRANSCRIBED = 0.8  # of a page's lines. With fewer, the model would learn to leave text out.
 FARTHEST = 1e7  # beyond any page in any unit, and within what Pillow draws
 
 
@@ -42,6 +44,7 @@ class Line:
     outline: tuple[Point, ...]
     id: str | None = None
     is_doubtful: bool = False
+    turns: int = field(default=0, repr=False)  # the quarter turns, clockwise, that set it upright
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,14 @@ class Layout:
     size: Point | None = None
     # Why the order of the lines may not be the reader's, to follow "N row(s)".
     order_note: str | None = None
+    other_images: tuple[str, ...] = field(default=(), repr=False)  # derived from its image, as the file names them
+    # A line without text is then work that remains, and not one that was marked as illegible.
+    may_be_unfinished: bool = field(default=False, repr=False)
+
+    @property
+    def fingerprint_parts(self) -> tuple[object, ...]:
+        turns = [line.turns for line in self.lines]
+        return (self, turns) if any(turns) else (self,)
 
 
 def outline_of(numbers: Iterable[Any]) -> tuple[Point, ...]:
@@ -65,6 +76,13 @@ def outline_of(numbers: Iterable[Any]) -> tuple[Point, ...]:
         left, top, right, bottom = values
         return (left, top), (right, top), (right, bottom), (left, bottom)
     return tuple(zip(values[::2], values[1::2], strict=True))
+
+
+def quarter_turns(degrees: float) -> int:
+    """The nearest number of them. A slight skew stays, as it does in the scans that the model will be given."""
+    if not math.isfinite(degrees):
+        raise ValueError(f"{degrees} is no angle")
+    return round(degrees / 90) % 4
 
 
 def size_of(width: str | None, height: str | None) -> Point | None:
@@ -88,10 +106,23 @@ def _page_row(layout: Layout, needs_text: bool) -> Row:
     texts = [line.text for line in layout.lines if line.text]
     if not texts:  # Tools export the pages that nobody has worked on too.
         return {FINDINGS: Findings(problem=LeftOut("their page is not transcribed") if needs_text else None)}
+    if needs_text and layout.may_be_unfinished and len(texts) < LEAST_TRANSCRIBED * len(layout.lines):
+        reason = "over a fifth of their page's lines are not transcribed. --layout-as lines takes the others"
+        return {FINDINGS: Findings(problem=LeftOut(reason))}
     notes = [layout.order_note] if layout.order_note else []
     if len(texts) < len(layout.lines):
         notes.append("have lines that are illegible or not transcribed, which their text lacks")
-    return {"text": "\n".join(texts), FINDINGS: Findings(notes=tuple(notes))}
+    return {"text": "\n".join(texts), FINDINGS: Findings(_whole_page(layout), tuple(notes))}
+
+
+def _whole_page(layout: Layout) -> Cut | None:
+    """Turned so that most of its text stands upright. None if it does."""
+    letters = Counter[int]()
+    for line in layout.lines:
+        letters[line.turns] += len(line.text)
+    if not (turns := letters.most_common(1)[0][0]):
+        return None
+    return TurnedCut(outline_of((0, 0, *(layout.size or (FARTHEST / 2, FARTHEST / 2)))), layout.size, turns)
 
 
 def _line_row(line: Line, layout: Layout, needs_text: bool) -> Row:
@@ -100,4 +131,5 @@ def _line_row(line: Line, layout: Layout, needs_text: bool) -> Row:
         problem = LeftOut("their line is illegible or not transcribed")
     elif len(line.outline) < 3:
         problem = BadRow(f"the line {line.id or repr(line.text)} has no outline that places it on {layout.picture}")
-    return {"text": line.text or None, FINDINGS: Findings(Cut(line.outline, layout.size), problem=problem)}
+    cut = TurnedCut(line.outline, layout.size, line.turns) if line.turns else Cut(line.outline, layout.size)
+    return {"text": line.text or None, FINDINGS: Findings(cut, problem=problem)}

@@ -32,6 +32,15 @@ def base_name(image: Path) -> str:
     return VERSION.sub("", image.stem)
 
 
+def page_name(xml: Path) -> str:
+    return re.sub(r"\.(page|alto|gt)$", "", xml.stem)
+
+
+def _is_version(image: Path, page: str) -> bool:
+    """Such as a.png, a.nrm.png or a_bin.png, of the page a."""
+    return bool(re.match(rf"{re.escape(_composed(page).partition('.')[0])}[._ -]", _composed(image.name)))
+
+
 class Listings:
     """Looks into each folder once, also for a glob, whose files are opened one by one."""
 
@@ -46,6 +55,7 @@ class Pairing:
     def __init__(self, roots: Sequence[Path], listings: Listings) -> None:
         self._roots, self._listings = {*map(absolute, roots)}, listings
         self._text_folders, self._bare_folders = cache(self._find_text_folders), cache(self._find_bare_folders)
+        self._places = cache(self._find_places)
 
     def plain(self, image: Path) -> list[Path]:
         """The text files beside it that have its whole name."""
@@ -58,23 +68,36 @@ class Pairing:
         return self._of(image, self._text_folders(image.parent), suffixes)
 
     def image_of(self, xml: Path, declared: str) -> Path | None:
-        """The image with the file's own name, or else the one that it names: beside it, above it or in a sibling."""
-        folder, named = xml.parent, Path(declared.removeprefix("file://").replace("\\", "/"))
-        stem = re.sub(r"\.(page|alto|gt)$", "", xml.stem)
-        folders = [folder, folder.parent, *self._image_folders(folder)]
-        own = [path for each in folders for path in self._listings.images(each).get(_composed(stem), ())]
+        """The image that the file names, or else the one with its own name: beside it, above it or in a sibling.
+
+        If both are there and are not versions of one page, it is the latter, and `is_disputed`.
+        """
+        stem, named = page_name(xml), self.declared_image(xml, declared)
+        own = [
+            path for each in self._places(xml.parent) for path in self._listings.images(each).get(_composed(stem), ())
+        ]
         own = [path for path in own if path.parent == own[0].parent]
-        if own:
-            return next((path for path in own if path.name == named.name), own[0])
-        for path in (each / name for name in (named, named.name) for each in folders):
-            with suppress(OSError):
-                if is_image(path) and path.is_file():
+        return named if named and (not own or _is_version(named, stem)) else next(iter(own), None)
+
+    def is_disputed(self, xml: Path, declared: str) -> bool:
+        return self.declared_image(xml, declared) not in (None, self.image_of(xml, declared))
+
+    def declared_image(self, xml: Path, declared: str) -> Path | None:
+        """A path that leads away, as to where the files were made, counts only if no image nearby has its name."""
+        named = Path(declared.removeprefix("file://").replace("\\", "/"))
+        leads_away = named.is_absolute() or ".." in named.parts
+        names = [Path(named.name), named] if leads_away else [named, Path(named.name)]
+        for path in (each / name for name in names for each in self._places(xml.parent)) if is_image(named) else ():
+            with suppress(OSError, ValueError):
+                if path.is_file():
                     return absolute(path)
         return None
 
-    def _image_folders(self, folder: Path) -> list[Path]:
+    def _find_places(self, folder: Path) -> list[Path]:
+        """Where the images of the XML files in it may be."""
         siblings = self._listings.folders(folder.parent).values()
-        return [each for each in siblings if IMAGE_WORDS.search(each.name.lower()) and _may_pair(each, folder)]
+        named = [each for each in siblings if IMAGE_WORDS.search(each.name.lower()) and _may_pair(each, folder)]
+        return [folder, folder.parent, *named]
 
     def _of(self, image: Path, folders: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
         whole = self._named(folders, (image.stem, image.name), suffixes)

@@ -1,14 +1,17 @@
 """ALTO, versions 1 to 4. Tags come without their namespace."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
 from xml.etree.ElementTree import Element
 
 from tunebook.core.errors import BadRow
 from tunebook.documents.cuts import Point
-from tunebook.documents.layout import UNORDERED, Layout, Line, outline_of, size_of
+from tunebook.documents.layout import UNORDERED, Layout, Line, outline_of, quarter_turns, size_of
+from tunebook.documents.order import around, down_the_column, in_spoken_order
 
 SOFT_HYPHEN = "\xad"
+INHERITED = ("ROTATION", "BASEDIRECTION")
 
 
 def read_alto(root: Element) -> Layout:
@@ -25,20 +28,58 @@ def read_alto(root: Element) -> Layout:
 
     # The schema has the bottom margin before the body.
     areas = sorted(page, key=lambda area: area.tag == "BottomMargin")
-    listed = dict.fromkeys(_listed_lines(root, page))
-    rest = dict.fromkeys(line for line in _chained_lines(areas) if line not in listed)
-    lines = [Line(_text(line), _outline(line) if is_placed else (), line.get("ID")) for line in (*listed, *rest)]
+    lines = {}
+    for block, settings in _settings(page, {}):
+        for line in block.findall("TextLine"):
+            turns = quarter_turns(float(settings.get("ROTATION", 0)))
+            text = _text(line, turns, line.get("BASEDIRECTION", settings.get("BASEDIRECTION")) == "rtl")
+            lines[line] = Line(text, _outline(line) if is_placed else (), line.get("ID"), turns=turns)
+    listed, rest = _blocks(root, page, areas, lines)
+    before, after = around(listed, rest)
     image = root.findtext("Description/sourceImageInformation/fileName", "").strip()
-    return Layout("ALTO", image, lines, size, UNORDERED if listed and any(map(_text, rest)) else None)
+    note = UNORDERED if listed and any(line.text for line in after) else None
+    return Layout("ALTO", image, before + listed + after, size, note, may_be_unfinished=True)
 
 
-def _listed_lines(root: Element, page: Element) -> Iterator[Element]:
-    """The `ReadingOrder` of version 4.3 may name blocks, lines, words or glyphs."""
-    lines_of = {element.get("ID"): [*element.iter("TextLine")] for element in page.iter()}
-    lines_of |= {part.get("ID"): [line] for line in page.iter("TextLine") for part in line.iter()}
-    for reference in root.iterfind("ReadingOrder//ElementRef"):
-        for name in reference.get("REF", "").split():
-            yield from lines_of.get(name, ())
+def _settings(parent: Element, outer: dict[str, str]) -> Iterator[tuple[Element, dict[str, str]]]:
+    """It and each block in it, with the attributes that hold there."""
+    own = outer | {name: parent.attrib[name] for name in INHERITED if parent.get(name)}
+    yield parent, own
+    for child in parent:
+        if child.tag != "TextLine":
+            yield from _settings(child, own)
+
+
+def _blocks(
+    root: Element, page: Element, areas: list[Element], lines: dict[Element, Line]
+) -> tuple[list[Line], list[list[Line]]]:
+    """The lines that the reading order places, and the other blocks."""
+    parents = {line: block for block in page.iter() for line in block if line in lines}
+    placed = {line: names_line for line, names_line in _listed_lines(root, page) if line in lines}
+    others = dict.fromkeys(line for line in _chained_lines(areas) if line in lines and line not in placed)
+
+    def in_order(elements: Iterable[Element]) -> Iterator[list[Line]]:
+        for _, block in groupby(elements, parents.get):
+            own = [*block]
+            found = [lines[line] for line in own]
+            yield found if any(map(placed.get, own)) or any(map(_runs_left, own)) else down_the_column(found)
+
+    return [*chain(*in_order(placed))], [*in_order(others)]
+
+
+def _runs_left(line: Element) -> bool:
+    """Text that is upside down without saying so shows only in its baseline."""
+    numbers = re.findall(r"-?[\d.]+", line.get("BASELINE", ""))
+    return len(numbers) >= 4 and float(numbers[-2]) < float(numbers[0])
+
+
+def _listed_lines(root: Element, page: Element) -> Iterator[tuple[Element, bool]]:
+    """The `ReadingOrder` of version 4.3 may name blocks, lines, words or glyphs. True for all but a block's lines."""
+    lines_of = {element.get("ID"): [(line, False) for line in element.iter("TextLine")] for element in page.iter()}
+    lines_of |= {part.get("ID"): [(line, True)] for line in page.iter("TextLine") for part in line.iter()}
+    references = root.iterfind("ReadingOrder//ElementRef")
+    for name in dict.fromkeys(name for reference in references for name in reference.get("REF", "").split()):
+        yield from lines_of.get(name, ())
 
 
 def _chained_lines(areas: list[Element]) -> Iterator[Element]:
@@ -62,11 +103,19 @@ def _chained_lines(areas: list[Element]) -> Iterator[Element]:
         yield from walk(start)
 
 
-def _text(line: Element) -> str:
+def _text(line: Element, turns: int, is_right_to_left: bool) -> str:
     """As printed: a divided word keeps its hyphen, and SUBS_CONTENT is not used. Some tools write no SP."""
     between = " " if line.find("SP") is None else ""
-    pieces = {"String": between + "{}", "SP": " ", "HYP": "{}"}
+    pieces = {"String": between + "{}", "SP": " "}
     text = "".join(pieces.get(part.tag, "").format(part.get("CONTENT", "")) for part in line).strip()
+    if not text.isascii():
+        words = [Line(word.get("CONTENT", ""), _outline(word), turns=turns) for word in line.findall("String")]
+        if (spoken := in_spoken_order(words, is_right_to_left)) != words:
+            text = " ".join(word.text for word in spoken)
+    if (hyphen := line.find("HYP")) is not None:
+        sign = hyphen.get("CONTENT", "").strip()
+        sign = sign if sign and not sign.isdigit() else "-"  # Some tools give its code.
+        text = text.removesuffix(sign) + sign
     return re.sub(f"-?{SOFT_HYPHEN}$", "-", text)
 
 
