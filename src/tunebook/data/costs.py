@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tunebook.cache import cache_folder
+from tunebook.cache import cache_folder, keep, note_written
 from tunebook.console import track
 from tunebook.core.errors import BadRow
 from tunebook.core.files import digest
@@ -25,7 +25,7 @@ def sample_costs(dataset: Dataset[Any], wanted: Sequence[int]) -> np.ndarray:
     path, costs = _path(dataset), np.full(len(dataset), UNKNOWN, dtype=np.int32)
     if path and ranks.is_main():  # Nodes may have different caches.
         with suppress(OSError, ValueError):
-            costs[:] = np.fromfile(path, dtype=np.int32).reshape(costs.shape)
+            costs[:] = np.fromfile(keep(path), dtype=np.int32).reshape(costs.shape)
     ranks.sum_over_ranks(torch.from_numpy(costs))
 
     missing = np.intersect1d(wanted, np.flatnonzero(costs == UNKNOWN))
@@ -42,6 +42,7 @@ def sample_costs(dataset: Dataset[Any], wanted: Sequence[int]) -> np.ndarray:
             partial = path.with_suffix(f".{os.urandom(4).hex()}.partial")
             costs.tofile(partial)
             partial.replace(path)
+            note_written(path)
     return costs
 
 

@@ -1,7 +1,6 @@
 """The outputs of a frozen vision encoder or backbone, kept on disk."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from tunebook.cache import cache_folder
+from tunebook.cache import GIB, Lease, cache_folder, make_room, note_written
 from tunebook.console import track
 from tunebook.core.errors import log
 from tunebook.core.files import digest
@@ -23,6 +22,7 @@ from tunebook.hardware import ranks
 from tunebook.settings.common import BatchSettings
 
 VERSION = 1
+KIND = "features"
 
 Entry = dict[str, torch.Tensor]
 
@@ -30,14 +30,15 @@ Entry = dict[str, torch.Tensor]
 class FeatureCache:
     """One file per input, named by a digest of its content, in a folder for each `key`.
 
-    `key` must cover all else that the features depend on. All folders together stay within `limit_gib`.
+    `key` must cover all else that the features depend on. All folders together stay within `limit_gib`, and
+    within the limit of the whole cache.
     """
 
     def __init__(self, key: Sequence[object], limit_gib: float) -> None:
-        self._folder = cache_folder() / "features" / digest(VERSION, version("transformers"), *key)
-        self._limit_bytes = int(limit_gib * 2**30)
+        self._lease = Lease()
+        self._folder = self._lease.hold(cache_folder() / KIND / digest(VERSION, version("transformers"), *key))
+        self._limit_bytes = int(limit_gib * GIB)
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._folder.touch()
 
     def _path(self, content: str) -> Path:
         return self._folder / content[:2] / f"{content}.safetensors"
@@ -79,9 +80,12 @@ class FeatureCache:
             for micro_batch in evaluation_batches(inputs, config, "caching features", limits, alone=True):
                 pairs = zip(micro_batch.samples, compute(micro_batch), strict=False)
                 if not all(ranks.gather(all(self._put(absent[s.index][0], entry, space) for s, entry in pairs))):
-                    log.warning("the features exceed --cache-gib, so the rest are computed at each use")
+                    log.warning(
+                        "the features exceed --cache-gib or TUNEBOOK_CACHE_GIB, so the rest are computed at each use"
+                    )
                     break
         ranks.barrier()
+        note_written(self._folder)
 
     def _put(self, content: str, entry: Entry, space: "_Space") -> bool:
         data = save({name: value.detach().cpu().contiguous() for name, value in entry.items()})
@@ -113,24 +117,19 @@ class _Absent(Generic[S]):
 
 
 class _Space:
+    """Counts what is added to a folder, so that the cache is asked only when its room has run out."""
+
     def __init__(self, folder: Path, limit_bytes: int) -> None:
-        others = sorted(set(folder.parent.iterdir()) - {folder}, key=lambda other: other.stat().st_mtime)
-        self._others = {other: _size(other) for other in others}
-        self._own_bytes, self._limit_bytes = _size(folder), limit_bytes
+        self._limit_bytes, self._added_bytes = limit_bytes, 0
+        note_written(folder)
+        self._room = make_room(0, kind=KIND, kind_limit=limit_bytes)
         ranks.barrier()  # before any rank changes what the others are measuring
 
     def claim(self, needed_bytes: int) -> bool:
-        """Evicts other folders, least recently opened first. False if this one would exceed the limit on its own."""
-        if self._own_bytes + needed_bytes > self._limit_bytes:
-            return False
-        self._own_bytes += needed_bytes
-        while self._own_bytes + sum(self._others.values()) > self._limit_bytes:
-            oldest = next(iter(self._others))
-            log.info("removing the cached features in %s to stay under the size limit", oldest)
-            shutil.rmtree(oldest, ignore_errors=True)
-            del self._others[oldest]
-        return True
-
-
-def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.glob("*/*.safetensors"))
+        """False if removing all that no job holds is not enough."""
+        total = self._added_bytes + needed_bytes
+        if total > self._room:  # The ledger has the folder's size from before.
+            self._room = make_room(total, kind=KIND, kind_limit=self._limit_bytes)
+        if total <= self._room:
+            self._added_bytes = total
+        return total <= self._room

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from tunebook.cache import cached_folder
+from tunebook.cache import cached_folder, make_room
 from tunebook.console import track
 from tunebook.core.errors import InputError, log
 from tunebook.core.files import digest, read_json
@@ -64,6 +64,7 @@ def fetch(url: str, *, inside: str | None = None, model_types: Sequence[str] = (
     own_name = PurePosixPath(unquote(remote.url.partition("?")[0])).name
 
     def download(partial: Path) -> None:
+        make_room(sum(state[0] or 0 for state in files.values() if isinstance(state, tuple)))
         log.info("downloading %d file(s) from %s", len(files), url)
         for name in track(files, "downloading", len(files)):
             remote.download(name, partial / own_name / name)
