@@ -159,7 +159,7 @@ def test_a_document_stays_on_one_side(tmp_path):
 
 
 def test_check_says_what_it_leaves_out_and_what_cannot_fit(ocr, base, tmp_path):
-    write(tmp_path, {"a.png": None, "boxes/a.png": None, "boxes/a.txt": "1,2,3,4,5,6,7,8,A\n"})
+    write(tmp_path, {"a.png": None, "boxes/a.png": None, "boxes/a.txt": "<style>A\n"})
     shutil.copy(tmp_path / "a.png", tmp_path / "copy.png")
     rows = [{"image": "a.png", "caption": text, "angle": 90, "writer": "I"} for text in ("", "x" * 9 + "\0")]
     held_out = [{"image": "copy.png", "text": "x" * length} for length in (4, 5)]
@@ -169,7 +169,7 @@ def test_check_says_what_it_leaves_out_and_what_cannot_fit(ocr, base, tmp_path):
         *("--eval-data-path", write_lines(tmp_path / "b.jsonl", held_out)),
     )
     assert "in so many rows: angle (2). " in printed and "1 row(s) have an empty text" in printed
-    assert "1 row(s) have the coordinates of boxes" in printed and "2 evaluation row(s) share an image" in printed
+    assert "1 row(s) have an HTML head" in printed and "2 evaluation row(s) share an image" in printed
     assert "1 row(s) have control characters" in printed
     assert printed.count("--max-new-tokens 4") == 1 and "1 time(s), a sample has a text of more tokens" in printed
 

@@ -138,3 +138,22 @@ def test_half_a_transcription_is_not_taught_as_the_page(tmp_path):
         (tmp_path / f"{name}.xml").write_text(xml)
     assert texts(opened(tmp_path)[0]) == ["one\ntwo\nthree"]
     assert texts(opened(tmp_path, layout_as="lines")[0]) == ["one", "two", "three", "one", "three"]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.txt": "1,2,3,4,5,6,7,8,TOTAL"}, "is a list of boxes"),
+        ({"train.txt": "a.png\tone", "more.txt": "a.png\tone\nb.png\ttwo"}, "more.txt: no split is named"),
+        (
+            {"rows.jsonl": '{"image": "a.png", "gt_parses": [{"question": "A?"}, {"question": "B?"}]}'},
+            "different questions",
+        ),
+    ],
+)
+def test_labels_that_would_be_learned_wrongly_or_dropped(tmp_path, files, message):
+    noise(tmp_path / "a.png", 100, 60)
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        opened(tmp_path)

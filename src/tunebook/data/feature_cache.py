@@ -21,7 +21,7 @@ from tunebook.data.samples import MicroBatch, S
 from tunebook.hardware import ranks
 from tunebook.settings.common import BatchSettings
 
-VERSION = 1
+VERSION = 2
 KIND = "features"
 
 Entry = dict[str, torch.Tensor]

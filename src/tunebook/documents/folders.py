@@ -32,6 +32,7 @@ COMPANIONS = (*TEXT_SUFFIXES, *HTML_SUFFIXES, *XML_SUFFIXES)
 NO_DOCUMENTS = (*COMPANIONS, ".json", ".jsonl", ".csv", ".tsv", ".yaml", ".yml", ".log")
 NO_TEXT = f"none of {', '.join(TEXT_SUFFIXES)}"
 OTHER_PLACES = "An .html, PAGE or ALTO file serves too, and so does a sibling folder of texts"
+AS_BOXES = "Convert it to plain text, PAGE XML or a PaddleOCR list. To learn it as it is, give it in a JSON Lines file"
 # A line of ICDAR's or YOLO's labels.
 BOX = re.compile(r"(-?\d+, ?){7}-?\d+(,.*)?|\d+( [01]\.\d+){4} *")
 
@@ -180,6 +181,9 @@ class Folder:
             yield common | {FINDINGS: Findings(problem=LeftOut("their page's XML file names another image of it"))}
         elif "layout" not in described and not self._needs_text:
             yield from (common | row for row in _page_rows(Path(name)))
+        elif _is_list_of_boxes(described.get("text", "")):
+            problem = f"the text of {image.name} is a list of boxes, as in ICDAR's or YOLO's labels. {AS_BOXES}"
+            yield common | {FINDINGS: Findings(problem=BadRow(problem))}
         elif "layout" not in described:
             text = described.get("text")
             yield common | {"text": text, FINDINGS: Findings(notes=_doubts(text or ""))}
@@ -233,10 +237,12 @@ def _page_rows(file: Path) -> list[Row]:
     return [{"id": str(page), "image": page} if isinstance(page, DocumentPage) else {} for page in pages]
 
 
+def _is_list_of_boxes(text: str) -> bool:
+    return bool(text) and all(map(BOX.fullmatch, filter(None, text.split("\n"))))
+
+
 def _doubts(text: str) -> tuple[str, ...]:
     """About a file that is more likely a mistake than a transcription."""
-    if text and all(map(BOX.fullmatch, filter(None, text.split("\n")))):
-        return ("have the coordinates of boxes in their text, which is learned as it is written",)
     if re.search(r"<(head|style|script)[\s>]", text, re.IGNORECASE):
         return ("have an HTML head, style or script in their text, which is learned as it is written",)
     return ()

@@ -62,7 +62,13 @@ def _lists(files: list[Path], encoding: str | None) -> list[Part]:
     cells = {file: paddle.first_cells(file, encoding) for file in files if file.name != PROGRESS_LIST}
     parts = [Part(file, split_of(file.name)) for file in cells if len(cells[file]) > 1 and paddle.is_list(cells[file])]
     # A list of everything, from which the others were drawn, would bring the test rows into training.
-    if any(part.split == "train" for part in parts) and (whole := [str(part.path) for part in parts if not part.split]):
-        log.warning("other lists beside them name their splits, so these are not read: %s", first_few(whole))
+    if any(part.split == "train" for part in parts) and (whole := [part.path for part in parts if not part.split]):
+        in_splits = {name for part in parts if part.split for name in paddle.image_names(part.path, encoding)}
+        if others := [str(path) for path in whole if not paddle.image_names(path, encoding) <= in_splits]:
+            raise InputError(
+                f"{first_few(others)}: no split is named, and some of its images are in none of the lists beside it. "
+                "Name the lists to read with --data-path and --eval-data-path"
+            )
+        log.info("the lists of the splits hold all the images of these: %s", first_few([*map(str, whole)]))
         return [part for part in parts if part.split]
     return parts

@@ -11,10 +11,11 @@ from typing import Any
 from tunebook.cache import cache_folder, cached_folder
 from tunebook.core.errors import InputError
 from tunebook.core.files import digest, file_digest
-from tunebook.data.formats.limits import TABLE
+from tunebook.data.formats.limits import MIB, TABLE
 from tunebook.data.watch import Watch
 
 ROWS_PER_BATCH = 64  # a row may embed images
+BATCH_BYTES = 64 * MIB  # of a small file
 BYTES_PER_VALUE = 8  # A run of equal values takes next to no room in the file.
 
 
@@ -87,7 +88,8 @@ def _unpack(file: Path, folder: Path) -> None:
     sizes = [sum(column.total_uncompressed_size for column in own) for own in columns]
     TABLE.require(file, max(sum(sizes), BYTES_PER_VALUE * sum(column.num_values for own in columns for column in own)))
     # A value is stored once for all rows that share it, so each row may be as large as its whole group.
-    rows_per_batch = min(ROWS_PER_BATCH, TABLE.bytes_for(file) // max([1, *sizes]))
+    batch_bytes = max(BATCH_BYTES, TABLE.ratio * file.stat().st_size)
+    rows_per_batch = min(ROWS_PER_BATCH, batch_bytes // max([1, *sizes])) or 1
     with pyarrow.ipc.new_stream(folder / "rows.arrow", parquet.schema_arrow) as stream:
         for batch in _within_limit(file, parquet.iter_batches(rows_per_batch)):
             stream.write(batch)

@@ -1,8 +1,6 @@
 """Compressed data files, which are unpacked once into the cache so that their rows can be read in any order."""
 
-import lzma
 import zipfile
-import zlib
 from pathlib import Path
 
 from tunebook.cache import cached_for_file
@@ -41,7 +39,9 @@ def unpacked(path: Path) -> Path:
         return cached_for_file("unpacked", path, write) / path.stem
     except KeyError:
         raise InputError(f"reading {path} needs a package: pip install backports.zstd") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+    except InputError:
+        raise
+    except Exception as error:  # Each library has its own for a damaged file.
         raise InputError(f"{path} cannot be unpacked into the cache: {error}") from None
 
 

@@ -14,11 +14,8 @@ class UnpackLimit:
     advice: str  # for a file that is sound all the same
     always_allowed: int = 512 * MIB
 
-    def bytes_for(self, path: Path) -> int:
-        return max(self.always_allowed, self.ratio * path.stat().st_size)
-
     def require(self, path: Path, unpacked_bytes: int) -> None:
-        if unpacked_bytes > self.always_allowed and unpacked_bytes > self.bytes_for(path):
+        if unpacked_bytes > self.always_allowed and unpacked_bytes > self.ratio * path.stat().st_size:
             raise InputError(
                 f"{path} unpacks to more than the limit, which is {self.ratio} times a file's size or "
                 f"{self.always_allowed // MIB} MiB, whichever is more. If it is sound, {self.advice}"

@@ -30,6 +30,8 @@ def _target(truth: Fields) -> tuple[str | None, str]:
     parses = truth.take("gt_parses") or [truth.take("gt_parse")]
     if not isinstance(parses, list) or parses[0] is None:
         raise BadRow("it needs a gt_parse, or a list of them in gt_parses")
+    if len({str(each.get("question")) for each in parses if isinstance(each, dict)}) > 1:
+        raise BadRow("its gt_parses ask different questions. Give each a row of its own")
     if len(parses) > 1:
         truth.notes.append("have several gt_parses, of which the first is used")
     parse = parses[0]

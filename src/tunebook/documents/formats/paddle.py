@@ -52,6 +52,12 @@ def open_list(path: Path, reading: ReadingOptions) -> Rows:
     return rows
 
 
+def image_names(path: Path, encoding: str | None) -> set[str]:
+    """Without their folders, since PaddleOCR's script for splitting a list copies the images."""
+    cells = (line.partition("\t")[0].strip(' "]') for line in read_text(path, encoding=encoding).split("\n"))
+    return {re.split(r"[/\\]", cell)[-1] for cell in cells if cell}
+
+
 def _start_of_paths(folder: Path, first: str) -> Path:
     """PPOCRLabel's paths, and those in PaddleOCR's manual, begin with the folder that the list itself is in."""
     parts, own = Path(first.strip(' ["').replace("\\", "/")).parts, folder.resolve()
