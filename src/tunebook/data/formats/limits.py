@@ -26,5 +26,5 @@ class UnpackLimit:
 DEFLATED = UnpackLimit(200, "unpack it yourself, and name the result")
 COMPRESSED = UnpackLimit(500, DEFLATED.advice)
 TABLE = UnpackLimit(500, "save it as JSON Lines")
-WORKBOOK_XML = UnpackLimit(100, "save its sheets as CSV", 128 * MIB)
+WORKBOOK_XML = UnpackLimit(100, "save its sheets as CSV", 32 * MIB)
 WORKBOOK_CELLS = UnpackLimit(500, WORKBOOK_XML.advice)

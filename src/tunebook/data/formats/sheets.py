@@ -4,15 +4,16 @@ import re
 import warnings
 import zipfile
 import zlib
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import openpyxl
-from openpyxl.styles.numbers import BUILTIN_FORMATS, BUILTIN_FORMATS_MAX_SIZE
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format
 from openpyxl.utils.datetime import CALENDAR_MAC_1904, from_excel, to_excel
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+from openpyxl.xml.constants import ARC_STYLE
+from openpyxl.xml.functions import fromstring
 
 from tunebook.core.errors import InputError
 from tunebook.data.formats.limits import WORKBOOK_XML
@@ -28,6 +29,7 @@ BUILT_IN = BUILTIN_FORMATS | {
 }
 PLAIN_FORMAT = re.compile(r"General|@|(#,##)?0+(\.0+)?%?")
 ESCAPED_LINE_BREAK = re.compile("_x000D_(_x000A_|\n)?|_x000A_")
+DAMAGE = (zipfile.BadZipFile, zlib.error, LookupError, OSError, OverflowError, SyntaxError, TypeError, ValueError)
 LAST_DAY = 2_958_465  # 9999-12-31
 
 
@@ -52,51 +54,53 @@ class Sheet:
 def read_sheets(path: Path, titles: list[str]) -> list[Sheet]:
     """Those with these titles, or else all."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            WORKBOOK_XML.require(path, sum(member.file_size for member in archive.infolist()))
-            settings = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/workbook.xml"))
-    except (zipfile.BadZipFile, zlib.error, OSError) as error:
+        book = ExcelReader(path, keep_links=False)
+    except (zipfile.BadZipFile, OSError) as error:
         raise InputError(f"{path} has a password, or is no .xlsx workbook ({error}). Save it again without") from None
-    is_uncalculated = bool(re.search(rb'fullCalcOnLoad="(1|true)"', settings))
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),  # of styles and extensions
-            closing(openpyxl.load_workbook(path, read_only=True, data_only=True, keep_links=False)) as book,
-        ):
-            if absent := [title for title in titles if title not in book.sheetnames]:
-                raise InputError(f"{path} has no sheet {absent[0]!r}, but {', '.join(map(repr, book.sheetnames))}")
-            wanted = [sheet for sheet in book.worksheets if not titles or sheet.title in titles]
-            return [_Parser(sheet, is_uncalculated).read() for sheet in wanted]
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        LookupError,
-        OSError,
-        OverflowError,
-        SyntaxError,
-        TypeError,
-        ValueError,
-    ) as error:
+        with book.archive, warnings.catch_warnings(action="ignore"):  # of extensions
+            WORKBOOK_XML.require(path, sum(member.file_size for member in book.archive.infolist()))
+            book.read_manifest()
+            book.read_strings()
+            book.read_workbook()
+            parts = {sheet.name: (sheet.state == "visible", link.target) for sheet, link in book.parser.find_sheets()}
+            if absent := [title for title in titles if title not in parts]:
+                raise InputError(f"{path} has no sheet {absent[0]!r}, but {', '.join(map(repr, parts))}")
+            codes = _format_codes(book)
+            return [
+                _Parser(book, part, codes).read(title, is_visible)
+                for title, (is_visible, part) in parts.items()
+                if not titles or title in titles
+            ]
+    except DAMAGE as error:
         raise InputError(f"{path} is damaged, or is no .xlsx workbook ({error}). Open it, and save it again") from None
 
 
+def _format_codes(book: ExcelReader) -> dict[int, str]:
+    """By a cell's style. openpyxl would turn a built-in format that it lacks into General."""
+    if ARC_STYLE not in book.valid_files:
+        return {}
+    styles = fromstring(book.archive.read(ARC_STYLE))
+    own = {int(each.get("numFmtId")): each.get("formatCode", "") for each in styles.iterfind("{*}numFmts/{*}numFmt")}
+    codes, numbers = BUILT_IN | own, (int(each.get("numFmtId", 0)) for each in styles.iterfind("{*}cellXfs/{*}xf"))
+    return {style: codes.get(number, SYSTEM_DATE) for style, number in enumerate(numbers)}
+
+
 class _Parser(WorkSheetParser):
-    """openpyxl's public reader either hides merged cells and hidden rows, or makes an object of each merged cell."""
+    """`load_workbook` either hides merged cells and hidden rows, or makes an object of each merged cell."""
 
-    def __init__(self, sheet: Any, is_uncalculated: bool) -> None:
-        super().__init__(sheet._get_source(), sheet._shared_strings, data_only=True)
-        self._sheet, self._is_uncalculated, self._is_formatted = sheet, is_uncalculated, False
-        book = sheet.parent
-        codes = BUILT_IN | dict(enumerate(book._number_formats, start=BUILTIN_FORMATS_MAX_SIZE))
-        self._codes = {number: codes.get(style.numFmtId, SYSTEM_DATE) for number, style in enumerate(book._cell_styles)}
+    def __init__(self, book: ExcelReader, part: str, codes: dict[int, str]) -> None:
+        super().__init__(book.archive.open(part), book.shared_strings, data_only=True, epoch=book.wb.epoch)
+        self._codes, self._is_formatted = codes, False
+        settings = book.archive.read(book.parser.workbook_part_name)
+        self._is_uncalculated = bool(re.search(rb'fullCalcOnLoad="(1|true)"', settings))
 
-    def read(self) -> Sheet:
+    def read(self, title: str, is_visible: bool) -> Sheet:
         with self.source:
             rows = {number: filled for number, cells in self.parse() if (filled := dict(filter(None, cells)))}
         hidden = {int(number) for number, row in self.row_dimensions.items() if row.get("hidden") in ("1", "true")}
         merged = [each.bounds for each in self.merged_cells.mergeCell] if self.merged_cells else []
-        is_visible = self._sheet.sheet_state == "visible"
-        return Sheet(self._sheet.title, is_visible, dict(sorted(rows.items())), hidden, merged, self._is_formatted)
+        return Sheet(title, is_visible, dict(sorted(rows.items())), hidden, merged, self._is_formatted)
 
     def parse_cell(self, element: Any) -> tuple[int, str | Fault] | None:
         cell = super().parse_cell(element)
@@ -111,16 +115,15 @@ class _Parser(WorkSheetParser):
         return cell["column"], self._shown(cell["value"], self._codes.get(cell["style_id"] or 0, "General"))
 
     def _shown(self, value: Any, code: str) -> str | Fault:
-        epoch = self._sheet.parent.epoch
         if isinstance(value, bool):
             return str(value).upper()
         if isinstance(value, str):
             return shown_text(ESCAPED_LINE_BREAK.sub("\n", value), code)
-        number = value if isinstance(value, int | float) else to_excel(value, epoch)
+        number = value if isinstance(value, int | float) else to_excel(value, self.epoch)
         self._is_formatted |= not PLAIN_FORMAT.fullmatch(code)
         try:
-            return shown_number(number, code, from_1904=epoch == CALENDAR_MAC_1904)
+            return shown_number(number, code, from_1904=self.epoch == CALENDAR_MAC_1904)
         except Unclear as reason:
-            is_date = (code == SYSTEM_DATE or openpyxl.styles.is_date_format(code)) and 0 <= number <= LAST_DAY
-            plain = str(from_excel(number, epoch) if is_date else number).removesuffix(" 00:00:00")
+            is_date = (code == SYSTEM_DATE or is_date_format(code)) and 0 <= number <= LAST_DAY
+            plain = str(from_excel(number, self.epoch) if is_date else number).removesuffix(" 00:00:00")
             return Fault(f"the cell {{}} {reason}", plain)
