@@ -49,7 +49,8 @@ class Table:
                 reader = pyarrow.ipc.open_stream(pyarrow.memory_map(str(stream)))
                 class_names = _class_names(reader.schema)
                 check = partial(watch.require_content, digests[-1]) if stream == file else None
-                self._batches += [(batch, class_names, check) for batch in _within_limit(file, reader)]
+                batches = _within_limit(file, reader) if stream == file else reader
+                self._batches += [(batch, class_names, check) for batch in batches]
             except (pyarrow.ArrowException, FileNotFoundError) as error:
                 raise InputError(f"{file}: cannot be read ({error})") from None
             except OSError as error:
@@ -98,7 +99,7 @@ def _unpack(file: Path, folder: Path) -> None:
 def _within_limit(file: Path, batches: Iterable[Any]) -> Iterator[Any]:
     size = 0
     for batch in batches:
-        TABLE.require(file, size := size + batch.nbytes)
+        TABLE.require(file, size := size + batch.get_total_buffer_size())
         yield batch
 
 
