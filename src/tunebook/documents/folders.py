@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tunebook.core.errors import BadRow, InputError, first_few, log
 from tunebook.core.files import digest
+from tunebook.data.fields import LeftOut
 from tunebook.data.formats.pdf_tiff import DocumentPage
 from tunebook.data.formats.text import read_text
 from tunebook.data.images import files_under, is_image, pages_of
@@ -24,12 +25,14 @@ from tunebook.documents.pairing import (
     Pairing,
     absolute,
     base_name,
+    page_name,
 )
 
 COMPANIONS = (*TEXT_SUFFIXES, *HTML_SUFFIXES, *XML_SUFFIXES)
 NO_DOCUMENTS = (*COMPANIONS, ".json", ".jsonl", ".csv", ".tsv", ".yaml", ".yml", ".log")
 NO_TEXT = f"none of {', '.join(TEXT_SUFFIXES)}"
 OTHER_PLACES = "An .html, PAGE or ALTO file serves too, and so does a sibling folder of texts"
+AS_BOXES = "Convert it to plain text, PAGE XML or a PaddleOCR list. To learn it as it is, give it in a JSON Lines file"
 # A line of ICDAR's or YOLO's labels.
 BOX = re.compile(r"(-?\d+, ?){7}-?\d+(,.*)?|\d+( [01]\.\d+){4} *")
 
@@ -106,6 +109,26 @@ class Folder:
                 found.setdefault(image, []).append(file)
         return found
 
+    @cached_property
+    def _versions(self) -> set[Path]:
+        """Images with no text of their own, of a page whose XML file is paired with another image of the folder."""
+        images, paired = set(self._images), self._xml_by_image
+        pages = {(image.parent, page_name(file)) for image in images & paired.keys() for file in paired[image]}
+        taken = {file for image in images & paired.keys() for file in paired[image]}
+        derived = {
+            self._pairing.declared_image(file, name)
+            for file in taken
+            for name in getattr(self._layout(file), "other_images", ())
+        }
+
+        def is_version(image: Path) -> bool:
+            if found := self._texts_of(image):
+                return taken.issuperset(found)
+            names = (image.name[: dot.start()] for dot in re.finditer(r"\.", image.name))
+            return image in derived or any((image.parent, name) in pages for name in names)
+
+        return {*filter(is_version, images - paired.keys())} if taken else set()
+
     def _texts_of(self, image: Path) -> list[Path]:
         """The files of the first kind that it has. More than one is a bad row."""
         pairing, suffixes = self._pairing, (*TEXT_SUFFIXES, *HTML_SUFFIXES)
@@ -122,6 +145,8 @@ class Folder:
 
     def _describe(self, image: Path) -> Row:
         """What the fingerprint covers. Stored runs hold it, so even the wording of a problem has to stay."""
+        if (self._needs_text or self._as_lines) and image in self._versions:
+            return {"is_version": True}
         found = self._texts_of(image) if self._needs_text or self._as_lines else []
         self._used[image] = found = [file for file in found if self._needs_text or file.suffix.lower() == ".xml"]
         if not (found or self._needs_text):
@@ -132,7 +157,11 @@ class Folder:
         if found[0].suffix.lower() == ".xml":
             if isinstance(layout := self._layout(found[0]), BadRow):
                 return {"problem": str(layout)}
-            return {"layout": digest(layout, self._as_lines), "rows": len(layout.lines) if self._as_lines else 1}
+            if self._pairing.is_disputed(found[0], layout.picture):
+                advice = "Correct the name in it, or its own"
+                return {"problem": f"{found[0]} is named after {image.name}, but names {layout.picture}. {advice}"}
+            rows = len(layout.lines) if self._as_lines else 1
+            return {"layout": digest(*layout.fingerprint_parts, self._as_lines), "rows": rows}
         try:
             # Editors end a file with a line break that is no part of the text.
             text = read_text(found[0], encoding=self._encoding).rstrip("\n")
@@ -148,8 +177,13 @@ class Folder:
         if problem := described.get("problem"):
             problem += f". {OTHER_PLACES}" * problem.endswith(NO_TEXT)
             yield common | {FINDINGS: Findings(problem=BadRow(problem))}
+        elif described.get("is_version"):
+            yield common | {FINDINGS: Findings(problem=LeftOut("their page's XML file names another image of it"))}
         elif "layout" not in described and not self._needs_text:
             yield from (common | row for row in _page_rows(Path(name)))
+        elif _is_list_of_boxes(described.get("text", "")):
+            problem = f"the text of {image.name} is a list of boxes, as in ICDAR's or YOLO's labels. {AS_BOXES}"
+            yield common | {FINDINGS: Findings(problem=BadRow(problem))}
         elif "layout" not in described:
             text = described.get("text")
             yield common | {"text": text, FINDINGS: Findings(notes=_doubts(text or ""))}
@@ -203,10 +237,12 @@ def _page_rows(file: Path) -> list[Row]:
     return [{"id": str(page), "image": page} if isinstance(page, DocumentPage) else {} for page in pages]
 
 
+def _is_list_of_boxes(text: str) -> bool:
+    return bool(text) and all(map(BOX.fullmatch, filter(None, text.split("\n"))))
+
+
 def _doubts(text: str) -> tuple[str, ...]:
     """About a file that is more likely a mistake than a transcription."""
-    if text and all(map(BOX.fullmatch, filter(None, text.split("\n")))):
-        return ("have the coordinates of boxes in their text, which is learned as it is written",)
     if re.search(r"<(head|style|script)[\s>]", text, re.IGNORECASE):
         return ("have an HTML head, style or script in their text, which is learned as it is written",)
     return ()
