@@ -157,9 +157,11 @@ def with_page(media: Media, page: Any) -> Media:
 
 
 def require_one_page(media: Media) -> None:
-    """So that a PDF without its page shows before step 1."""
-    if not _missing_allowed.get() and isinstance(media, Path) and media.suffix.lower() == ".pdf":
-        pdf_tiff.place_of(media, None, pdf_tiff.page_count(media) or 1)
+    """So that a PDF without its page, or a page that cannot be drawn in full, shows before step 1."""
+    file = file_of(media)
+    is_pdf = isinstance(file, Path) and file.suffix.lower() == ".pdf"
+    if not _missing_allowed.get() and is_pdf and pdf_tiff.page_count(file):
+        pdf_tiff.check_pdf_page(file, media.number if isinstance(media, DocumentPage) else None)
 
 
 def pages_of(media: Media) -> list[Media]:

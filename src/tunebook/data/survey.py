@@ -14,7 +14,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from tunebook.cache import cache_folder
+from tunebook.cache import cache_folder, keep, note_written
 from tunebook.console import track
 from tunebook.core.errors import BadRow
 from tunebook.core.files import digest, new_file
@@ -115,17 +115,19 @@ def survey_rows(
 ) -> Survey:
     """Every rank must call this. The keys take reading every image."""
     path = _cache_path(rows, reader, config, (for_split, with_keys)) if len(rows) >= CACHED_FROM_ROWS else None
-    if survey := ranks.on_main(lambda: path and _read_cached(path)):
+    if survey := ranks.on_main(lambda: path and _read_cached(keep(path))):
         return survey
     survey = Survey()
     for part in ranks.together(lambda: _survey_share(rows, fields_of, reader, for_split, with_keys)):
         survey.add(part)
     survey.media_state = sum(survey.files.values())
-    if path and ranks.is_main():
+    # The key does not cover the host, so a row that lacks a font must be looked at again.
+    if path and ranks.is_main() and not any("install" in problem for problem in survey.bad.values()):
         with suppress(OSError):  # Without a cache, the next run looks again.
             path.parent.mkdir(parents=True, exist_ok=True)
             with new_file(path) as hidden:
                 hidden.write_bytes(pickle.dumps(survey))
+            note_written(path)
     return dataclasses.replace(survey, files={})
 
 

@@ -187,7 +187,7 @@ class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
     cache_vision: Annotated[bool, UsedBy("train", "pairs")] = False
     """Run a frozen vision encoder once per image, before step 1, and keep its output on disk."""
     cache_gib: Annotated[float, UsedBy("train", "pairs")] = 100.0
-    """The size limit for --cache-vision."""
+    """The size limit for --cache-vision, within the whole cache's TUNEBOOK_CACHE_GIB."""
     # The settings that have no default for this model, each with the reason. A row must then bring its own value.
     undecided: Annotated[tuple[tuple[str, str], ...], UsedBy()] = ()
 
