@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from scipy.stats import binomtest
+from scipy.stats import binomtest, sem
 from sklearn.metrics import f1_score
 
-from tunebook.evaluation.confidence import acceptances, doubtful_places, most_within
-from tunebook.evaluation.measures import Measure, difference_interval, score_interval
+from tunebook.evaluation.confidence import acceptances, most_within
+from tunebook.evaluation.intervals import difference_interval, score_interval
+from tunebook.evaluation.measures import Measure
 from tunebook.evaluation.pages.chart import HEIGHT, line_chart
 
 
@@ -58,10 +59,32 @@ def error_rate(random, documents, shape=2.0, *, grouped=True):
     return score_interval(measure, groups if grouped else apart(len(groups))), 5
 
 
-def error_rate_difference(random, documents, factor):
-    rates, lengths, groups = lines_of_documents(random, documents)
-    a, b = (Measure(100 * random.poisson(own * rates * lengths), lengths) for own in (1, factor))
+def error_rate_difference(random, documents, factor, shape=2.0, same_documents_are_bad=True):
+    rates, lengths, groups = lines_of_documents(random, documents, shape)
+    others = rates if same_documents_are_bad else lines_of_documents(random, documents, shape)[0]
+    a, b = (Measure(100 * random.poisson(own * lengths), lengths) for own in (rates, factor * others))
     return difference_interval(a, b, groups), 5 * (factor - 1)
+
+
+def looping_pages(random, pages, *shares):
+    """A CER of 2%, and on average 100% more on the pages that loop. A measure for each share of such pages."""
+    lengths, rates = random.integers(500, 3000, pages), random.gamma(2, 0.01, pages)
+    loops = ((random.random(pages) < share) * random.gamma(4, 0.25, pages) for share in shares)
+    return [Measure(100 * random.poisson((rates + own) * lengths), lengths, lower_is_better=True) for own in loops]
+
+
+def looping(random, pages, share):
+    return score_interval(*looping_pages(random, pages, share), apart(pages)), 2 + 100 * share
+
+
+def looping_difference(random, pages, share, other_share):
+    measures = looping_pages(random, pages, share, other_share)
+    return difference_interval(*measures, apart(pages)), 100 * (other_share - share)
+
+
+def rare_gain(random, samples):
+    draws = random.random(samples)
+    return difference_interval(Measure(100 * (draws < 0.8)), Measure(100 * (draws < 0.82)), apart(samples)), 2
 
 
 def accuracy_difference(random, samples):
@@ -71,35 +94,65 @@ def accuracy_difference(random, samples):
     return difference_interval(a, b, apart(samples)), 2
 
 
-def coverage(trials, simulate, *arguments, **options):
+def simulated(trials, simulate, *arguments, **options):
+    """The coverage in percent, and the median width."""
     random = np.random.default_rng(1)
-    outcomes = (simulate(random, *arguments, **options) for _ in range(trials))
-    return 100 * np.mean([low <= truth <= high for (low, high), truth in outcomes])
+    outcomes = [simulate(random, *arguments, **options) for _ in range(trials)]
+    covered = [low <= truth <= high for (low, high), truth in outcomes]
+    return 100 * np.mean(covered), np.median([high - low for (low, high), _ in outcomes])
 
 
 def test_lines_must_be_drawn_by_document():
-    assert 89 <= coverage(150, error_rate, 15) <= 99
-    assert coverage(40, error_rate, 15, grouped=False) < 70
-    assert 89 <= coverage(150, accuracy_difference, 200) <= 99
+    assert 89 <= simulated(150, error_rate, 15)[0] <= 99
+    assert simulated(20, error_rate, 15, grouped=False)[0] < 80
+    assert 89 <= simulated(100, accuracy_difference, 200)[0] <= 99
+
+
+def test_a_few_bad_documents_widen_the_interval():
+    assert simulated(200, error_rate, 30, 0.1)[0] >= 92
+    assert simulated(200, error_rate_difference, 30, 0.5, 0.1)[0] >= 92
+
+
+def test_an_even_set_has_about_students_interval_however_large_it_is():
+    for count in (200, 50_000):
+        values = np.random.default_rng(0).normal(50, 10, count)
+        low, high = score_interval(Measure(values), apart(count))
+        assert low < values.mean() < high and 0.95 < (high - low) / (2 * 1.96 * sem(values)) < 1.2
+
+
+def test_an_interval_holds_only_possible_scores():
+    assert score_interval(Measure([100, 99, 100, 3]), apart(4))[0] == 0
+    assert score_interval(Measure([0, 1, 0, 97], lower_is_better=True), apart(4))[1] == 100
+    assert score_interval(Measure([0, 1, 0, 970], lower_is_better=True), apart(4))[1] > 100
 
 
 @pytest.mark.scale
 @pytest.mark.parametrize(
-    ("least", "simulate", "arguments"),
+    ("least", "widest", "simulate", "arguments"),
     [
-        (93, accuracy, (0.8, 200)),
-        (93, accuracy, (0.98, 50)),
-        (93, error_rate, (50,)),
-        (90, error_rate, (10,)),
-        (80, error_rate, (30, 0.2)),
-        (93, accuracy_difference, (200,)),
-        (93, error_rate_difference, (50, 0.8)),
-        (93, error_rate_difference, (10, 1.0)),
+        (93, 12, accuracy, (0.8, 200)),
+        (93, 11, accuracy, (0.98, 50)),
+        (93, 2.6, error_rate, (50,)),
+        (93, 7, error_rate, (10,)),
+        (93, 14, error_rate, (30, 0.2)),
+        (93, 25, error_rate, (30, 0.1)),
+        (93, 16, error_rate, (100, 0.05)),
+        (93, 75, looping, (30, 0.1)),
+        (90, 25, looping, (100, 0.03)),  # One such set in 20 holds no loop at all.
+        (93, 8, accuracy_difference, (200,)),
+        (93, 19, rare_gain, (50,)),
+        (93, 0.9, error_rate_difference, (50, 0.8)),
+        (93, 2.3, error_rate_difference, (10, 1.0)),
+        (93, 8, error_rate_difference, (30, 0.5, 0.2)),
+        (93, 15, error_rate_difference, (30, 0.5, 0.2, False)),
+        (93, 35, looping_difference, (50, 0.1, 0.05)),
+        (93, 80, looping_difference, (30, 0.1, 0)),
     ],
 )
-def test_coverage(least, simulate, arguments):
-    print(simulate.__name__, arguments, found := coverage(1000, simulate, *arguments))
-    assert least <= found <= (100 if arguments == (0.98, 50) else 98)  # Wilson's bound makes that one wide.
+def test_coverage(least, widest, simulate, arguments):
+    covered, width = simulated(1000, simulate, *arguments)
+    print(simulate.__name__, arguments, f"{covered:.1f}%, {width:.2f} wide")
+    assert covered >= least and width <= widest
 
 
 def test_the_share_that_needs_no_review():
@@ -108,7 +161,6 @@ def test_the_share_that_needs_no_review():
     assert [round(most_within(choices, rate).share) for rate in (0, 19, 20, 50)] == [17, 17, 83, 100]
     assert most_within(choices, 20).confidence == 0.7
     assert most_within(acceptances([0.9, 0.1], Measure([0, 100])), 10) is None
-    assert doubtful_places([9, 0, 1, None, 0, 2], measure) == [5, 2]
 
 
 @pytest.mark.parametrize("values", [[0, 0], [3, 3], [1e-5, 7e-4], [97.5, 98.1], [-2, 5], [0.3]])

@@ -11,7 +11,7 @@ from transformers import DeepseekOcr2ImageProcessor, DeepseekOcr2Processor
 
 from tests.helpers import noise, read_lines, write_lines
 from tunebook.core.errors import InputError
-from tunebook.documents.scores.pages import Normalisation, compare_page, loops, page_scores
+from tunebook.documents import Normalisation, compare_page, loops, page_scores
 from tunebook.recipes.deepseek_ocr2.config import Config
 from tunebook.recipes.deepseek_ocr2.data import open_splits
 from tunebook.recipes.deepseek_ocr2.model.published import build_processor

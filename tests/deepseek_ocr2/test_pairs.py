@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.helpers import noise, predictions, read_json, read_lines, steps, write_lines
-from tunebook.documents.scores.pages import Normalisation, loops
+from tunebook.documents import Normalisation, loops
 from tunebook.recipes.deepseek_ocr2.inputs.pages import Page
 from tunebook.recipes.deepseek_ocr2.verbs.pairs import as_pair, badness
 from tunebook.vlm import Output

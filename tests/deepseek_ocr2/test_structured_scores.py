@@ -5,11 +5,12 @@ import random
 from pathlib import Path
 
 import pytest
-from apted import APTED
+from rapidfuzz.distance import Levenshtein
 
-from tunebook.documents.scores import tables
+from tunebook.documents.scores import tables, tree_distance
 from tunebook.documents.scores.json_fields import count_fields
-from tunebook.documents.scores.tables import Costs, Node, teds
+from tunebook.documents.scores.tables import teds
+from tunebook.documents.scores.tree_distance import Node, aligned_distances, exact_distance, without_equal_ends
 
 PUBLISHED = json.loads(Path(__file__).with_name("pubtabnet_examples.json").read_text())["examples"]
 
@@ -62,7 +63,7 @@ def test_header_cells_and_their_place_count():
     assert teds(HEADED.replace("thead", "tbody"), HEADED) == pytest.approx(1 - 1 / 8)
 
 
-def test_the_tables_of_a_page_are_paired_by_their_text():
+def test_the_tables_of_a_page_are_paired_by_their_likeness():
     page = f"One\n\n{PIPES}\n\nTwo\n\n{PEOPLE}"
     assert teds(PEOPLE + PRICES, page) == 1
     assert teds(PEOPLE, page) == teds(page, PEOPLE) == teds(PEOPLE * 2, PEOPLE) == 0.5
@@ -99,18 +100,29 @@ def test_dropping_equal_ends_is_exact_and_aligning_never_flatters():
             return Node(tag, content=tuple(draw.choice(["a", "a", "ab"])))
         return Node(tag, tuple(tree(*below) for _ in range(draw.randint(1, 2))))
 
+    def aligned(one, other):
+        def rest(left, right):
+            if not (left and right):
+                return sum(node.size for node in left + right)
+            both = aligned(left[0], right[0]) + rest(left[1:], right[1:])
+            return min(both, left[0].size + rest(left[1:], right), right[0].size + rest(left, right[1:]))
+
+        return Levenshtein.normalized_distance(one.content, other.content) + rest(one.children, other.children)
+
     for _ in range(100):
         first, second = (tree("table", "tbody", "tr", "td") for _ in range(2))
-        exact = APTED(first, second, Costs()).compute_edit_distance()
-        assert tables._distance(first, second) == pytest.approx(exact)
-        assert tables._aligned_distance(first, second) >= exact - 1e-9
+        exact = exact_distance(first, second)
+        assert exact_distance(*without_equal_ends(first, second)) == pytest.approx(exact)
+        assert aligned_distances([second, first], [second])[0].tolist() == pytest.approx([0, aligned(first, second)])
+        assert aligned(first, second) >= exact - 1e-9
 
 
 def test_a_loop_does_not_reach_apted(monkeypatch):
-    monkeypatch.delattr(tables, "APTED")
+    monkeypatch.delattr(tree_distance, "APTED")
     rows = [[f"{row}{column}" for column in "abcdefghij"] for row in range(30)]
     # 25 rows have their cells rewritten, and 375 rows of 11 nodes are deleted.
-    assert teds(html(*rows[:5], *[["?"] * 10] * 400), html(*rows)) == pytest.approx(1 - (250 + 375 * 11) / (405 * 11))
+    loop = [["?" * (1 + n % 20)] * 9 + ["!" * (1 + n // 20)] for n in range(400)]
+    assert teds(html(*rows[:5], *loop), html(*rows)) == pytest.approx(1 - (250 + 375 * 11) / (405 * 11))
 
 
 RECEIPT = '{"menu": [{"name": "tea", "count": "1"}, {"name": "cake", "count": "1"}], "total": {"price": "7"}}'
@@ -127,7 +139,8 @@ RECEIPT = '{"menu": [{"name": "tea", "count": "1"}, {"name": "cake", "count": "1
         ('{"price": "7", "menu": {"name": "Tea"}}', (0, 2, 5)),
         ('{"a": null, "b": " ", "c": [], "d": {}, "e": 0, "f": false}', (0, 2, 5)),
         ('{"note": "```"}', (0, 1, 5)),
-        (RECEIPT[:-1], (0, 0, 5)),
+        (RECEIPT[:-1], (0, 5, 5)),
+        ('{"total": {"price": 8, "price": 7, "price": 7}}', (1, 3, 5)),
         ("7", (0, 0, 5)),
         ("", (0, 0, 5)),
     ],
@@ -146,4 +159,4 @@ def test_only_objects_are_references():
 def test_deep_nesting():
     deep, too_deep = ('{"a":' * depth + "1" + "}" * depth for depth in (500, 200_000))
     assert count_fields(deep, deep) == (1, 1, 1)
-    assert count_fields(too_deep, RECEIPT) == count_fields("[" * 200_000, RECEIPT) == (0, 0, 5)
+    assert count_fields(too_deep, RECEIPT) == count_fields("[" * 200_000, RECEIPT) == (0, 1, 5)

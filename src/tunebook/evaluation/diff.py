@@ -1,7 +1,7 @@
 """`tunebook diff`: compares two evaluations of the same samples, from their files alone."""
 
 import json
-from collections import defaultdict
+from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from tunebook.core.files import json_text, make_output_folder, read_versioned
 from tunebook.core.model_files import ARGS_FILE
 from tunebook.evaluation.examples import Example
 from tunebook.evaluation.formatting import format_interval, format_number
-from tunebook.evaluation.measures import Measure, difference_interval
+from tunebook.evaluation.intervals import difference_interval
+from tunebook.evaluation.measures import Measure
 from tunebook.evaluation.pages.render import as_text, render
 from tunebook.evaluation.result import Evaluation
 from tunebook.results import SAMPLES_FILE, SCORES_FILE, write_results
@@ -83,10 +84,10 @@ def _read(folder: Path) -> Evaluation:
 
 def _paired(a: Evaluation, b: Evaluation, folders: tuple[Path, Path], *, may_lack: bool) -> tuple[Evaluation, ...]:
     """In one order. Samples are matched by their content and reference, so ids and the order of rows may differ."""
-    unmatched = defaultdict(list)
+    unmatched: dict[str, deque[int]] = defaultdict(deque)
     for place, subject in enumerate(b.subjects):
         unmatched[subject.key].append(place)
-    places = [unmatched[subject.key].pop(0) if unmatched[subject.key] else None for subject in a.subjects]
+    places = [unmatched[subject.key].popleft() if unmatched[subject.key] else None for subject in a.subjects]
     only_a = [a.title(own) for own, place in enumerate(places) if place is None]
     only_b = [] if may_lack else [b.title(place) for rest in unmatched.values() for place in rest]
     if only_a or only_b:

@@ -14,7 +14,8 @@ from tunebook.environment import is_main
 from tunebook.evaluation.confidence import doubtful_places
 from tunebook.evaluation.examples import Confusion, Example
 from tunebook.evaluation.formatting import format_scores
-from tunebook.evaluation.measures import Interval, Measure, score_interval
+from tunebook.evaluation.intervals import Interval, score_interval
+from tunebook.evaluation.measures import Measure
 from tunebook.evaluation.subjects import Subject
 from tunebook.results import (
     DOUBTS_FILE,
@@ -61,8 +62,7 @@ class Evaluation:
 
     def doubtful(self) -> list[int]:
         """The places of the predictions whose references are most likely wrong, in that order."""
-        doubts = [row.get("label_doubt") for row in self.predictions]
-        return doubtful_places(doubts, self.main_measure) if self.measures else []
+        return doubtful_places(self.predictions, self.main_measure) if self.measures else []
 
     def texts(self, config: ModelSettings | None = None) -> dict[str, str]:
         """Its files, by name. They record the model in `config`, and its settings that shape the scores."""

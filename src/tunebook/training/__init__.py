@@ -1,7 +1,8 @@
 """One optimizer step, and the run around it: its folder, checkpoints, metrics, uploads and report."""
 
 from tunebook.evaluation.examples import Confusion, Example
-from tunebook.evaluation.measures import Measure, difference_interval
+from tunebook.evaluation.intervals import difference_interval
+from tunebook.evaluation.measures import Measure
 from tunebook.evaluation.result import Evaluation
 from tunebook.evaluation.subjects import Subject
 from tunebook.journal import Journal

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from tunebook.core.errors import InputError
 from tunebook.core.files import read_json, write_text
 from tunebook.core.model_files import ARGS_FILE
-from tunebook.evaluation.confidence import acceptances, most_within
+from tunebook.evaluation.confidence import acceptances, held_out_acceptances
 from tunebook.evaluation.examples import Confusion, Example
 from tunebook.evaluation.pages import chart
 from tunebook.evaluation.pages.render import as_text, render
@@ -136,11 +136,12 @@ def _acceptance(evaluation: Evaluation, error_rates: Sequence[float]) -> dict[st
     if not (evaluation.measures and all("confidence" in row for row in evaluation.predictions)):
         return None
     name, measure = next(iter(evaluation.measures)), evaluation.main_measure
-    choices = acceptances([row["confidence"] for row in evaluation.predictions], measure)
-    curve = [(choice.share, choice.error_rate) for choice in choices]
+    confidences = [row["confidence"] for row in evaluation.predictions]
+    groups = [subject.group for subject in evaluation.subjects] or [*map(str, range(len(confidences)))]
+    curve = [(choice.share, choice.error_rate) for choice in acceptances(confidences, measure)]
     return {
         "error": name if measure.lower_is_better else f"100 − {name}",
-        "rows": {rate: most_within(choices, rate) for rate in error_rates},
+        "rows": held_out_acceptances(confidences, measure, groups, error_rates),
         "chart": chart.line_chart("Error rate of those accepted", curve, x_label="percent accepted"),
     }
 

@@ -1,20 +1,15 @@
-"""A page's scores and those of a data set, and spotting output that loops."""
+"""A page's scores and those of a data set."""
 
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from rapidfuzz.distance import Levenshtein
-
 from tunebook.documents.scores.json_fields import count_fields
-from tunebook.documents.scores.tables import teds
+from tunebook.documents.scores.tables import require_scorable_tables, teds
+from tunebook.evaluation.edits import LONGEST_PREDICTION, count_edits, edit_share, require_scorable_text
 from tunebook.evaluation.measures import Measure
-
-# A loop is one stretch of text repeated back to back.
-LOOP_REPEATS, LOOP_CHARACTERS, LONGEST_LOOP_UNIT = 5, 60, 400
 
 
 @dataclass(frozen=True)
@@ -39,46 +34,37 @@ class Normalisation:
         return f"Unicode form {self.unicode_form}, case {case}, inner white space {space}"
 
 
+def require_scorable_page(reference: str, normalise: Normalisation, without_markup: Callable[[str], str] = str) -> None:
+    """For a reader of evaluation rows: raises `BadRow` if the text or its tables are too large to score."""
+    require_scorable_text(reference := normalise(reference))
+    require_scorable_tables(without_markup(reference))
+
+
 def compare_page(
     prediction: str, reference: str, normalise: Normalisation, without_markup: Callable[[str], str] = str
 ) -> dict[str, Any]:
     """Characters are code points, and words are what white space separates. An empty reference counts as length 1.
 
     The edit distance, the tables and the fields are those of the texts `without_markup` of the model's own.
+    Nothing counts as right in a prediction that is too long to compare.
     """
     prediction, reference = normalise(prediction), normalise(reference)
-    errors = Levenshtein.distance(reference, prediction)
-    written, wanted = without_markup(prediction), without_markup(reference)
+    require_scorable_text(reference)
+    is_too_long = len(prediction) > LONGEST_PREDICTION
+    words, true_words = prediction.split(), reference.split()
+    errors = count_edits(prediction, reference)
+    written, wanted = prediction if is_too_long else without_markup(prediction), without_markup(reference)
     tables, fields = teds(written, wanted), count_fields(written, wanted)
     return {
         "cer": 100 * errors / max(1, len(reference)),
         "character_errors": errors,
         "characters": len(reference),
-        "word_errors": Levenshtein.distance(reference.split(), prediction.split()),
-        "words": len(reference.split()),
-        "edit_distance": 100 * Levenshtein.normalized_distance(wanted, written),  # over the longer of the two
+        "word_errors": max(len(words), len(true_words)) if is_too_long else count_edits(words, true_words),
+        "words": len(true_words),
+        "edit_distance": 100 * edit_share(written, wanted),
         **({} if tables is None else {"teds": 100 * tables}),
         **({"fields": dict(zip(("matched", "predicted", "reference"), fields, strict=True))} if fields else {}),
     }
-
-
-def loops(prediction: str, reference: str = "") -> bool:
-    return any(loop_ends(prediction, reference))
-
-
-def loop_ends(prediction: str, reference: str = "") -> Iterator[int]:
-    """For each loop, the length of the text at which it has become one.
-
-    A repetition that the reference has too, such as a ruled line, is no loop.
-    """
-    codes = np.frombuffer(prediction.encode("utf-32-le"), dtype=np.uint32)
-    for unit in range(1, min(LONGEST_LOOP_UNIT, len(codes) // LOOP_REPEATS) + 1):
-        breaks = np.flatnonzero(np.concatenate([[True], codes[unit:] != codes[:-unit], [True]]))
-        lengths, shortest = np.diff(breaks) - 1 + unit, max(LOOP_CHARACTERS, LOOP_REPEATS * unit)
-        for run in np.flatnonzero(lengths >= shortest):
-            start, stretch = int(breaks[run]), prediction[breaks[run] : breaks[run] + lengths[run]]
-            if stretch not in reference:
-                yield start + next(n for n in range(shortest, len(stretch) + 1) if stretch[:n] not in reference)
 
 
 def page_measures(rows: Sequence[Mapping[str, Any]]) -> dict[str, Measure]:

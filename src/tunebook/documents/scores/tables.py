@@ -1,70 +1,99 @@
 """TEDS, PubTabNet's tree-edit-distance similarity (Zhong et al., 2020), for the HTML and Markdown tables of a page."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from itertools import accumulate, product
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import product
 
-from apted import APTED, Config
+import numpy as np
 from lxml import etree
 from markdown_it import MarkdownIt
-from rapidfuzz.distance import Levenshtein
 
+from tunebook.core.errors import BadRow
+from tunebook.documents.scores.loops import LOOP_REPEATS
+from tunebook.documents.scores.tree_distance import Node, aligned_distances, exact_distance, without_equal_ends
+from tunebook.evaluation.edits import LONGEST_PREDICTION, require_scorable_text
+
+# The cells, rows and other elements in all tables of a reference. A prediction may have twice as many.
+MOST_ELEMENTS = 6000
 # APTED's time grows with the product of the two trees' sizes. Beyond this product, rows are aligned instead.
 MOST_NODE_PAIRS = 150_000
+MOST_NODE_PAIRS_IN_PAGE = 3 * MOST_NODE_PAIRS
 # Only a loop of unclosed tags nests deeper, and it would overflow the stack.
 DEEPEST = 20
 
 SECTIONS = ("thead", "tbody", "tfoot")
 SYNONYMS = {"th": "td", "strong": "b", "em": "i"}
 MARKDOWN = MarkdownIt("zero", {"html": True}).enable(["table", "emphasis", "escape", "entity", "html_inline"])
+RULE = re.compile(r"[\s|:-]+")  # the line under a Markdown table's header
 
-
-@dataclass(frozen=True)
-class Node:
-    """A cell is a leaf. Its content is its characters and the tags among them."""
-
-    tag: str
-    children: tuple["Node", ...] = ()
-    spans: tuple[int, ...] = ()
-    content: tuple[str, ...] = ()
-
-    @cached_property
-    def size(self) -> int:
-        return 1 + sum(child.size for child in self.children)
+Notation = tuple[bool, bool]  # whether it is Markdown, and whether it has sections
 
 
 @dataclass(frozen=True)
 class Table:
     element: etree._Element
     from_markdown: bool
+    _trees: dict[Notation, Node] = field(default_factory=dict)
 
     @cached_property
-    def text(self) -> str:
-        return "".join("".join(self.element.itertext()).split())
+    def notation(self) -> Notation:
+        return self.from_markdown, not self.from_markdown and next(self.element.iter(*SECTIONS), None) is not None
+
+    @cached_property
+    def tags_in_cells(self) -> int:
+        return len(self.element.findall(".//*")) + 1 - _tree(self.element, fold_spaces=False).size
+
+    def tree(self, other: Notation) -> Node:
+        """Without what only one of the two notations can express."""
+        if (shared := (self.notation[0] or other[0], self.notation[1] and other[1])) not in self._trees:
+            element = deepcopy(self.element)
+            if not shared[1]:
+                etree.strip_tags(element, *SECTIONS)
+            self._trees[shared] = _tree(element, fold_spaces=shared[0])
+        return self._trees[shared]
+
+
+def require_scorable_tables(reference: str) -> None:
+    _expected_tables(reference)
 
 
 def teds(prediction: str, reference: str) -> float | None:
-    """From 0 to 1, or None if the reference has no table. The tables with the most similar text are paired first, a
-    missing or extra table scores 0, and the page's score is the mean."""
-    expected = _find_tables(reference)
-    if not expected:
+    """From 0 to 1, or None if the reference has no table. The tables are paired for the highest sum, a missing or
+    extra table scores 0, and the page's score is the mean. A prediction past the limits scores 0."""
+    from scipy.optimize import linear_sum_assignment
+
+    if not (expected := _expected_tables(reference)):
         return None
-    predicted = _find_tables(prediction)
-    count, total = max(len(predicted), len(expected)), 0.0
-    pairs = sorted(product(predicted, expected), key=lambda p: Levenshtein.normalized_distance(p[0].text, p[1].text))
-    paired: set[Table] = set()
-    for pair in pairs:
-        if paired.isdisjoint(pair):
-            paired.update(pair)
-            total += _similarity(*pair)
-    return total / count
+    if len(prediction) > LONGEST_PREDICTION or not (predicted := _find_tables(prediction, 2 * MOST_ELEMENTS)):
+        return 0.0
+    pairs = [(0, 0)]
+    if len(predicted) + len(expected) > 2:
+        pairs = [*zip(*linear_sum_assignment(_aligned_similarities(predicted, expected), maximize=True), strict=True)]
+    limit = min(MOST_NODE_PAIRS, MOST_NODE_PAIRS_IN_PAGE // len(expected))
+    total = sum(_similarity(predicted[said], expected[wanted], limit) for wanted, said in pairs)
+    return total / max(len(predicted), len(expected))
 
 
-def _find_tables(page: str) -> list[Table]:
+def _expected_tables(reference: str) -> list[Table]:
+    require_scorable_text(reference)
+    if (tables := _find_tables(reference, MOST_ELEMENTS)) is None:
+        raise BadRow(
+            f"the tables of its reference have more than {MOST_ELEMENTS:,} cells, rows and tags, which is the most "
+            "that can be scored. Split it into several rows"
+        )
+    return tables
+
+
+def _find_tables(page: str, most_elements: int) -> list[Table] | None:
+    """None if they have more elements than that."""
     tables = []
     for part, is_html in _split_at_html_tables(page):
+        if not is_html and _count_pipe_cells(part) > most_elements:
+            return None
         for source in [part] if is_html else _pipe_tables_as_html(part):
             # A "<" that opens no tag, as in "x<y", would swallow the end of its cell.
             source = re.sub(r"<(?!/?[A-Za-z][^<>]*>|!--)", "&lt;", source)
@@ -74,6 +103,8 @@ def _find_tables(page: str) -> list[Table]:
                 inner.tag = SYNONYMS[inner.tag]
             if element.find(".//td") is not None:
                 tables.append(Table(element, from_markdown=not is_html))
+                if (most_elements := most_elements - len(element.findall(".//*"))) < 0:
+                    return None
     return tables
 
 
@@ -89,24 +120,26 @@ def _split_at_html_tables(page: str) -> Iterator[tuple[str, bool]]:
     yield page[start:], bool(depth)
 
 
+def _count_pipe_cells(text: str) -> int:
+    """Before parsing, which fills every short row up to the header's width."""
+    cells = width = 0
+    for line in text.split("\n"):
+        if "|" not in line:
+            width = 0
+        elif RULE.fullmatch(line):
+            width = max(width, len(re.findall("-+", line)))
+        cells += width
+    return cells
+
+
 def _pipe_tables_as_html(text: str) -> list[str]:
+    if "|" not in text:
+        return []
     # Without this, a caption or a closing code fence right under a table would be its last row.
     text = "\n".join(line.strip() if "|" in line else "" for line in text.split("\n"))
     # LaTeX keeps its backslashes, as it does in HTML.
     text = re.sub(r"\\(?![*_|])", r"\\\\", text)
     return re.findall(r"<table>.*?</table>", MARKDOWN.render(text), re.DOTALL)
-
-
-def _similarity(*tables: Table) -> float:
-    """What only one of the two notations can express does not count."""
-    markdown = any(table.from_markdown for table in tables)
-    if markdown or any(next(table.element.iter(*SECTIONS), None) is None for table in tables):
-        for table in tables:
-            etree.strip_tags(table.element, *SECTIONS)
-    first, second = (_tree(table.element, fold_spaces=markdown) for table in tables)
-    # As in PubTabNet, the divisor leaves out the root and includes the tags inside cells.
-    elements = max(len(table.element.findall(".//*")) for table in tables)
-    return max(0.0, 1 - _distance(first, second) / elements)
 
 
 def _tree(element: etree._Element, fold_spaces: bool, depth: int = 0) -> Node:
@@ -123,41 +156,65 @@ def _tree(element: etree._Element, fold_spaces: bool, depth: int = 0) -> Node:
     return Node("td", spans=tuple(int(span[1]) if span else 1 for span in spans), content=tuple(content))
 
 
-class Costs(Config):
-    """Inserting or deleting a node costs 1."""
+def _score(distance: np.ndarray | float, said: np.ndarray | int, wanted: int, tags_in_cells: int) -> np.ndarray:
+    """As in PubTabNet, the divisor is the larger tree's size without its root, and includes the tags inside cells.
 
-    def rename(self, first: Node, second: Node) -> float:
-        if first.tag != second.tag or first.spans != second.spans:
-            return 1.0
-        return Levenshtein.normalized_distance(first.content, second.content)
-
-
-def _distance(first: Node, second: Node) -> float:
-    # Some cheapest edit leaves equal subtrees at either end alone, so dropping them is exact.
-    left, right = list(first.children), list(second.children)
-    for end in (0, -1):
-        while left and right and left[end] == right[end]:
-            del left[end], right[end]
-    if len(left) == len(right) == 1 and left[0].tag == right[0].tag != "td":
-        return _distance(left[0], right[0])
-    first, second = replace(first, children=tuple(left)), replace(second, children=tuple(right))
-    if first.size * second.size > MOST_NODE_PAIRS:
-        return _aligned_distance(first, second)
-    return APTED(first, second, Costs()).compute_edit_distance()
+    Here those are always the reference's. A cell costs at most 1, so a prediction's own tags would dilute its errors.
+    """
+    return np.maximum(0, 1 - distance / (np.maximum(said, wanted) - 1 + tags_in_cells))
 
 
-def _aligned_distance(first: Node, second: Node) -> float:
-    """The cheapest edit that keeps each cell in its row, and each row in its section. Never below the true distance."""
-    rename = Costs().rename
+def _aligned_similarities(predicted: list[Table], expected: list[Table]) -> np.ndarray:
+    """As [expected, predicted]."""
+    scores = np.zeros((len(expected), len(predicted)))
+    for (said_as, columns), (wanted_as, rows) in product(_by_notation(predicted), _by_notation(expected)):
+        said, wanted = [predicted[n].tree(wanted_as) for n in columns], [expected[n].tree(said_as) for n in rows]
+        sizes = np.array([tree.size for tree in said])
+        for row, tree, distances in zip(rows, wanted, aligned_distances(said, wanted), strict=True):
+            scores[row, columns] = _score(distances, sizes, tree.size, expected[row].tags_in_cells)
+    return scores
 
-    def align(one: Node, other: Node) -> float:
-        costs: list[float] = [0, *accumulate(child.size for child in other.children)]
-        for old in one.children:
-            above, costs = costs, [costs[0] + old.size]
-            for n, new in enumerate(other.children):
-                change = remembered(old, new) if old.children or new.children else rename(old, new)
-                costs.append(min(above[n] + change, above[n + 1] + old.size, costs[n] + new.size))
-        return rename(one, other) + costs[-1]
 
-    remembered = cache(align)  # a loop repeats its rows
-    return align(first, second)
+def _by_notation(tables: list[Table]) -> list[tuple[Notation, list[int]]]:
+    places = defaultdict(list)
+    for place, table in enumerate(tables):
+        places[table.notation].append(place)
+    return [*places.items()]
+
+
+def _similarity(predicted: Table, expected: Table, most_node_pairs: int) -> float:
+    said, wanted = predicted.tree(expected.notation), expected.tree(predicted.notation)
+    versions = {said}
+    # A loop's rows stand in for those that the model never wrote, and would be paid for their shape.
+    if len(_rows(said)) > len(rows := _rows(wanted)):
+        versions.add(_without_loops(said, kept=max(Counter(rows).values(), default=1)))
+    return min(
+        float(_score(_distance(tree, wanted, most_node_pairs), tree.size, wanted.size, expected.tags_in_cells))
+        for tree in versions
+    )
+
+
+def _rows(tree: Node) -> list[Node]:
+    return [node for node in tree.walk() if node.tag == "tr"]
+
+
+def _without_loops(tree: Node, kept: int) -> Node:
+    """Of a row that comes again and again, only the first few stay."""
+    looping = {row for row, count in Counter(_rows(tree)).items() if count >= LOOP_REPEATS}
+    seen = Counter[Node]()
+
+    def stays(node: Node) -> bool:
+        seen[node] += 1
+        return node not in looping or seen[node] <= kept
+
+    def pruned(node: Node) -> Node:
+        return replace(node, children=tuple(pruned(child) for child in node.children if stays(child)))
+
+    return pruned(tree) if looping else tree
+
+
+def _distance(predicted: Node, expected: Node, most_node_pairs: int) -> float:
+    predicted, expected = without_equal_ends(predicted, expected)
+    if predicted.size * expected.size > most_node_pairs:
+        return float(aligned_distances([predicted], [expected])[0, 0])
+    return exact_distance(predicted, expected)

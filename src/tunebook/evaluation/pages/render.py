@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,12 @@ import jinja2
 
 from tunebook.core.errors import BadRow
 from tunebook.data.images import Media, load_image
+from tunebook.evaluation.examples import Stretch
 from tunebook.evaluation.formatting import format_interval, format_number
 
 IMAGE_SIDE = 1600  # A page of text is still legible.
+# What one sample may add to a page. The characters are those of each of its texts.
+MOST_PICTURES, MOST_CHARACTERS = 8, 20_000
 
 
 def render(template: str, **values: Any) -> str:
@@ -24,7 +28,27 @@ def _environment() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"data_uri": _data_uri, "number": format_number, "interval": format_interval}
+    environment.globals |= {"shortened": _shortened, "most_pictures": MOST_PICTURES}
     return environment
+
+
+def _shortened(text: str | Sequence[Stretch]) -> Iterator[Stretch]:
+    """A long stretch loses its middle, so that a mark after it is still seen."""
+    stretches, room, kept = [(text, "")] if isinstance(text, str) else text, MOST_CHARACTERS, MOST_CHARACTERS // 5
+    is_long = sum(len(stretch) for stretch, _ in stretches) > room
+    for place, (stretch, mark) in enumerate(stretches):
+        if room < 0:
+            yield _left_out(sum(len(rest) for rest, _ in stretches[place:]))
+            return
+        if is_long and len(stretch) > 2 * kept:
+            yield from ((stretch[:kept], mark), _left_out(len(stretch) - 2 * kept), (stretch[-kept:], mark))
+        else:
+            yield stretch, mark
+        room -= min(len(stretch), 2 * kept)
+
+
+def _left_out(characters: int) -> Stretch:
+    return f" [{characters:,} characters are not shown] ", "quiet"
 
 
 def _data_uri(media: Media) -> str:
