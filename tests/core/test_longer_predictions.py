@@ -76,6 +76,7 @@ PAGES = st.lists(st.builds(html, ROWS, st.booleans()), min_size=1, max_size=2).m
 @QUICK
 @given(PAGES, PAGES, JUNK | TAGS, PLACES)
 @example(html([["x", "x"]] * 2), html([["a", "b"]] * 2), "<br/>" * 300, 0)
+@example(html([["a", "a"]] * 7), html([["a", str(n)] for n in range(6)]), "#", 9)
 def test_junk_in_a_cell(prediction, reference, junk, place):
     longer = inserted(prediction, junk, place, at="</td>|(?<=<td>)")
     assert teds(longer, reference) <= teds(prediction, reference) + 1e-9
@@ -84,8 +85,10 @@ def test_junk_in_a_cell(prediction, reference, junk, place):
 @QUICK
 @given(ROWS, st.sampled_from(["<td>#</td>", "<tr><td>#</td></tr>", "<div>", html([["#"]])]), st.integers(1, 30), PLACES)
 def test_junk_around_the_cells_of_a_table_with_the_right_shape(rows, unit, repeats, place):
-    """Where the shape is wrong, a further row or cell can mend it, and is then no junk."""
-    reference, prediction = html(rows), html([[cell[1:2] + "#" for cell in row] for row in rows])
+    """Where a row or cell is missing or out of place, a further one mends the shape, and is then no junk."""
+    letters = iter("cdefghijk")
+    rows = [[next(letters) * len(cell) for cell in row] for row in rows]
+    reference, prediction = html(rows), html([[cell[1:] + "#" for cell in row] for row in rows])
     at = {"<td": "<td>|</tr>", "<tr": "<tr>|</table>"}.get(unit[:3], "^|$" if "table" in unit else "</table>")
     assert teds(inserted(prediction, unit * repeats, place, at), reference) <= teds(prediction, reference) + 1e-9
 

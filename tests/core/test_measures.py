@@ -82,6 +82,14 @@ def looping_difference(random, pages, share, other_share):
     return difference_interval(*measures, apart(pages)), 100 * (other_share - share)
 
 
+def wrong_lines_difference(random, documents, same_documents_are_bad):
+    """5% of the lines are wrong, mostly in a few documents, and then half as many."""
+    rates, others = random.beta(0.2, 3.8, (2, documents)).repeat(20, axis=1)
+    shares = rates, (rates if same_documents_are_bad else others) / 2
+    a, b = (Measure(100 * (random.random(len(own)) >= own)) for own in shares)
+    return difference_interval(a, b, np.repeat(apart(documents), 20)), 2.5
+
+
 def rare_gain(random, samples):
     draws = random.random(samples)
     return difference_interval(Measure(100 * (draws < 0.8)), Measure(100 * (draws < 0.82)), apart(samples)), 2
@@ -137,9 +145,11 @@ def test_an_interval_holds_only_possible_scores():
         (93, 14, error_rate, (30, 0.2)),
         (93, 25, error_rate, (30, 0.1)),
         (93, 16, error_rate, (100, 0.05)),
-        (93, 75, looping, (30, 0.1)),
-        (90, 25, looping, (100, 0.03)),  # One such set in 20 holds no loop at all.
+        (92, 75, looping, (30, 0.1)),  # One such set in 24 holds no loop at all.
+        (90, 25, looping, (100, 0.03)),  # and one in 21 of these
         (93, 8, accuracy_difference, (200,)),
+        (93, 12, wrong_lines_difference, (30, True)),
+        (93, 15, wrong_lines_difference, (30, False)),
         (93, 19, rare_gain, (50,)),
         (93, 0.9, error_rate_difference, (50, 0.8)),
         (93, 2.3, error_rate_difference, (10, 1.0)),

@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
+from apted import APTED
 from rapidfuzz.distance import Levenshtein
 
 from tunebook.documents.scores import tables, tree_distance
@@ -118,10 +119,14 @@ def test_dropping_equal_ends_is_exact_and_aligning_never_flatters():
 
 
 def test_a_loop_does_not_reach_apted(monkeypatch):
-    monkeypatch.delattr(tree_distance, "APTED")
+    def only_small(first, second, costs):
+        assert first.size < 20
+        return APTED(first, second, costs)
+
+    monkeypatch.setattr(tree_distance, "APTED", only_small)
     rows = [[f"{row}{column}" for column in "abcdefghij"] for row in range(30)]
     # 25 rows have their cells rewritten, and 375 rows of 11 nodes are deleted.
-    loop = [["?" * (1 + n % 20)] * 9 + ["!" * (1 + n // 20)] for n in range(400)]
+    loop = [["?"] * 10] * 400
     assert teds(html(*rows[:5], *loop), html(*rows)) == pytest.approx(1 - (250 + 375 * 11) / (405 * 11))
 
 

@@ -74,6 +74,12 @@ def test_headline_scores_have_intervals(trained):
         assert re.search(r"<b>\d\.png \(id \d\)", page) and "<dt>before training</dt>" in page
 
 
+def test_a_model_that_has_learned_nothing_calls_no_label_wrong(trained):
+    _, run, printed = trained
+    assert not read_lines(run / "doubtful_labels.jsonl")
+    assert "likely to be wrong" not in printed + (run / "report.html").read_text()
+
+
 def test_one_run_is_compared_with_its_start(trained, tmp_path):
     _, run, _ = trained
     printed = diff(run, "--save", tmp_path)

@@ -1,4 +1,4 @@
-"""Flipped labels in real pictures come to the top of doubtful_labels.jsonl."""
+"""Flipped labels in real pictures are named in doubtful_labels.jsonl, and few others."""
 
 import random
 
@@ -25,7 +25,9 @@ def test_flipped_labels_are_found(petl, real_data, tmp_path):
         "eval", "--load", tmp_path / "test", "--eval-data-path", tmp_path / "train.jsonl", "--save", tmp_path / "train"
     )
     for split, expected in flipped.items():
-        top = read_lines(tmp_path / split / "doubtful_labels.jsonl")[: len(expected)]
-        found = len({row["id"] for row in top} & {*map(str, expected)})
-        print(f"{split}: {found} of {len(expected)}")
-        assert found >= 0.8 * len(expected)
+        named = read_lines(tmp_path / split / "doubtful_labels.jsonl")
+        found = len({row["id"] for row in named} & {*map(str, expected)})
+        print(f"{split}: {len(named)} named, which hold {found} of the {len(expected)} flipped")
+        assert found >= 0.9 * len(named) >= 10
+        rows = sorted(read_lines(tmp_path / split / "predictions.jsonl"), key=lambda row: -row["label_doubt"])
+        assert len({row["id"] for row in rows[: len(expected)]} & {*map(str, expected)}) >= 0.8 * len(expected)

@@ -12,7 +12,7 @@ from tunebook.evaluation.intervals import Interval, score_interval
 from tunebook.evaluation.measures import Measure, numbered
 
 # The model is sure of a prediction from this confidence on, and disputes a label from these odds against it.
-SURE, LEAST_DOUBT = 0.9, math.log(10)
+SURE, LEAST_DOUBT = 0.8, math.log(10)
 # It is usually right if this share of its sure predictions is, of at least so many.
 USUALLY, LEAST_SURE = 0.8, 10
 # Beside a disputed page, one counts as right that has this share of its error rate.

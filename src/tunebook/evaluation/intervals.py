@@ -47,11 +47,14 @@ def difference_interval(first: Measure, second: Measure, groups: Sequence[str]) 
     if not plain:
         return None
     found, difference = [plain], second.score() - first.score()
-    if _are_trials(first) and _are_trials(second):
+    if are_trials := _are_trials(first) and _are_trials(second):
         found.append(_paired_wilson(second.arrays()[0] - first.arrays()[0]))
     if _is_ratio(first) and not all(_are_independent_trials(each, groups) for each in (first, second)):
         influences = _influences(second, numbers) - _influences(first, numbers)
-        found += [_studentised(difference, influences), _heavy_tailed(difference, influences)]
+        low, high = _studentised(difference, influences)
+        if are_trials:  # No sample can lose more than another gains, so one group must not veto all the others.
+            low, high = (difference, high) if difference > 0 else (low, difference)
+        found += [(low, high), _heavy_tailed(difference, influences)]
     (least, most), (own_least, own_most) = _possible(first), _possible(second)
     return _spanning(found, (own_least - most, own_most - least))
 

@@ -186,8 +186,8 @@ def _similarity(predicted: Table, expected: Table, most_node_pairs: int) -> floa
     said, wanted = predicted.tree(expected.notation), expected.tree(predicted.notation)
     versions = {said}
     # A loop's rows stand in for those that the model never wrote, and would be paid for their shape.
-    if len(_rows(said)) > len(rows := _rows(wanted)):
-        versions.add(_without_loops(said, kept=max(Counter(rows).values(), default=1)))
+    if len(_rows(said)) > len(_rows(wanted)):
+        versions.add(_without_loops(said, wanted))
     return min(
         float(_score(_distance(tree, wanted, most_node_pairs), tree.size, wanted.size, expected.tags_in_cells))
         for tree in versions
@@ -198,19 +198,24 @@ def _rows(tree: Node) -> list[Node]:
     return [node for node in tree.walk() if node.tag == "tr"]
 
 
-def _without_loops(tree: Node, kept: int) -> Node:
-    """Of a row that comes again and again, only the first few stay."""
-    looping = {row for row, count in Counter(_rows(tree)).items() if count >= LOOP_REPEATS}
-    seen = Counter[Node]()
+def _without_loops(tree: Node, reference: Node) -> Node:
+    """Of a row that comes again and again, as many stay as the reference has of its commonest."""
+    kept = max(Counter(_rows(reference)).values(), default=1)
+    known = {symbol for node in reference.walk() for symbol in node.content}
+    # Rows that differ only in junk count as one, or junk would hide a loop.
+    gists = {row: tuple(tuple(filter(known.__contains__, c.content)) for c in row.children) for row in _rows(tree)}
+    counts, seen = Counter(gists[row] for row in _rows(tree)), Counter[object]()
 
     def stays(node: Node) -> bool:
-        seen[node] += 1
-        return node not in looping or seen[node] <= kept
+        if node.tag != "tr" or counts[gists[node]] < LOOP_REPEATS:
+            return True
+        seen[gists[node]] += 1
+        return seen[gists[node]] <= kept
 
     def pruned(node: Node) -> Node:
         return replace(node, children=tuple(pruned(child) for child in node.children if stays(child)))
 
-    return pruned(tree) if looping else tree
+    return pruned(tree)
 
 
 def _distance(predicted: Node, expected: Node, most_node_pairs: int) -> float:
