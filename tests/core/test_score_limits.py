@@ -44,7 +44,7 @@ def pipes(rows, columns):
 
 
 def references_past_the_limits():
-    for reference in (text(10**6), table(10_000, 10), table(700, 10), pipes(250, 250) * 50):
+    for reference in (text(10**6), table(10_000, 10), table(700, 10), pipes(80, 80), pipes(250, 250) * 50):
         for refuse in (require_scorable_page, lambda own, rules: compare_page(own, own, rules)):
             with pytest.raises(BadRow, match="can be scored"):
                 refuse(reference, PLAIN)

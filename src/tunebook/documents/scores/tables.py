@@ -58,7 +58,9 @@ class Table:
 
 
 def require_scorable_tables(reference: str) -> None:
-    _expected_tables(reference)
+    # Parsing every row would slow the start. A tag has three characters, and a cell may bring a row and two sections.
+    if len(reference) // 3 + 4 * _count_pipe_cells(reference) > MOST_ELEMENTS:
+        _expected_tables(reference)
 
 
 def teds(prediction: str, reference: str) -> float | None:
