@@ -3,13 +3,11 @@
 from functools import partial
 from typing import Any
 
-from rapidfuzz import fuzz
-
 from tunebook import Incomplete, first_few
 from tunebook.conversations import last_question, split_reasoning
 from tunebook.data import Selection, open_evaluation
 from tunebook.sources import resolve_source
-from tunebook.training import Evaluation, Example, Measure, Subject, gather_subjects
+from tunebook.training import Evaluation, Example, Measure, Subject, edit_share, gather_subjects
 from tunebook.vlm import (
     Conversation,
     Generated,
@@ -64,7 +62,7 @@ def evaluate(
     score = partial(_score, fold_case=config.fold_case)
     scores = {"loss": losses["loss"], **score(predictions), **losses, **dataset.sources.scores(rows, score)}
     wrong = [place for place, row in enumerate(predictions) if not _is_match(row, config.fold_case)]
-    wrong.sort(key=lambda place: fuzz.ratio(predictions[place]["prediction"], predictions[place]["reference"]))
+    wrong.sort(key=lambda place: -edit_share(predictions[place]["prediction"], predictions[place]["reference"]))
     loss = Measure([row["loss"] for row in predictions], [row["loss_tokens"] for row in predictions], True)
     return Evaluation(
         scores,

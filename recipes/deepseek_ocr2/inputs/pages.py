@@ -9,10 +9,11 @@ from PIL import Image
 
 from tunebook import BadRow
 from tunebook.data import Fields, GroupName, LeftOut, Media, as_text, find_media, image_size, is_image, load_image
-from tunebook.documents import FINDINGS, Cut, Findings, take_donut
+from tunebook.documents import FINDINGS, Cut, Findings, Normalisation, require_scorable_page, take_donut
 from tunebook.vlm import Conversation, is_conversation, note_text, parse_conversation, take_rejected
 
 from ..config import Config
+from ..model.markup import without_markup
 from ..model.published import IMAGE_TOKEN
 
 PROMPTS = {"plain": "<image>\nFree OCR.", "markdown": "<image>\n<|grounding|>Convert the document to markdown."}
@@ -94,6 +95,9 @@ def parse_page(fields: Fields, *, config: Config, needs_text: bool, is_pair: boo
         fields.settings["prompt"] = _as_flag(whole, len(images)) if images else None
     page = Page(images, whole, text, document, findings.cut, rejected)
     note_text(fields, config, page.text_bytes(), len(text.encode()) + 1 if text and needs_text else 0)
+    if needs_text and text and (is_pair is None or config.val_ratio):  # It may be scored.
+        normalise = Normalisation(config.unicode_form, config.fold_case, config.fold_whitespace)
+        require_scorable_page(text, normalise, without_markup)
     return page
 
 

@@ -5,12 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rapidfuzz.distance import Levenshtein
-
 from tunebook import InputError, log
 from tunebook.data import Media, Row, find_media, media_digest
 from tunebook.documents import Normalisation, loop_ends, loops
 from tunebook.sources import resolve_source
+from tunebook.training import edit_share
 from tunebook.vlm import Miner, Output, generate, mine_pairs
 
 from ..config import Config
@@ -26,9 +25,9 @@ from ..model.tiny import write_tiny
 def badness(page: Page, output: Output, *, normalise: Normalisation) -> float:
     """The measure: the normalised edit distance, from 0 to 1, and 1 more for a loop."""
     text, reference = normalise(output.text), normalise(page.text or "")
-    if not output.stopped:  # What the length cap kept it from writing is no mistake.
-        reference = reference[: len(text)].rstrip()
-    return Levenshtein.normalized_distance(text, reference) + loops(output.text, page.text or "")
+    if not output.stopped and reference.startswith(text):  # What the length cap kept it from writing is no mistake.
+        return 0.0
+    return edit_share(text, reference) + loops(output.text, page.text or "")
 
 
 def as_pair(

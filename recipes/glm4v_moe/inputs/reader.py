@@ -7,11 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from tunebook import BadRow, InputError
-from tunebook.conversations import all_pages, check_turns, last_answer, require_video_support
+from tunebook.conversations import all_pages, check_turns, last_answer, require_video_support, split_reasoning
 from tunebook.data import Fields, Media, Reader, Row, Rows, Selection, open_inputs
+from tunebook.training import require_scorable_boxes, require_scorable_text
 from tunebook.vlm import CONVERSATION_COLUMNS, Conversation, View, note_text, read_conversation
 
 from ..config import Config
+from .boxes import expected_boxes, with_boxes_written
 from .turns import ends_thinking, row_thinks, split_at_reasoning
 
 FURTHER_SAMPLES = "further samples"  # in `Fields.numbers`
@@ -61,6 +63,8 @@ def _parse(config: Config, labelled: bool, is_pair: bool | None, row: Fields) ->
     may_be_long = labelled and 2 * size > config.max_new_tokens
     answer = len(str(conversation.messages[last_answer(conversation)]).encode()) if may_be_long else 0
     note_text(row, config, size, answer + BYTES_OF_BOX * len(conversation.boxes))
+    if labelled and (is_pair is None or config.val_ratio):  # It may be scored.
+        _require_scorable(conversation)
     if is_pair is False and (further := len(samples_of(conversation, config)) - 1):
         row.numbers[FURTHER_SAMPLES] = further
     if own := [message["content"] for message in conversation.messages if message["role"] == "system"]:
@@ -68,6 +72,12 @@ def _parse(config: Config, labelled: bool, is_pair: bool | None, row: Fields) ->
     elif system := config.default_for_row("system"):
         return conversation.with_system(system)
     return conversation
+
+
+def _require_scorable(conversation: Conversation) -> None:
+    _, answer = split_reasoning(with_boxes_written(conversation).messages[last_answer(conversation)]["content"])
+    require_scorable_text(answer)
+    require_scorable_boxes(expected_boxes(answer))
 
 
 def samples_of(conversation: Conversation, config: Config) -> list[Conversation]:

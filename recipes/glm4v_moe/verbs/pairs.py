@@ -5,12 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rapidfuzz.distance import Levenshtein
-
 from tunebook import InputError
 from tunebook.conversations import last_answer, pair_row, split_reasoning
 from tunebook.data import Media, Row
 from tunebook.sources import resolve_source
+from tunebook.training import edit_share
 from tunebook.vlm import Conversation, Miner, Output, generate, mine_pairs
 
 from ..config import Config
@@ -29,14 +28,18 @@ def badness(conversation: Conversation, output: Output, *, fold_case: bool) -> f
     """The measure: 0 for a right answer, up to 1 for a wrong one, and 2 for one that is wrong and does not stop."""
     turn = with_boxes_written(conversation).messages[last_answer(conversation)]
     answer, reference = (split_reasoning(text)[1] for text in (output.text, turn["content"]))
-    if turn.get("tool_calls"):  # Calls that differ as text may be equally good.
-        return float(output.stopped and "<tool_call>" not in answer)
+    if wanted := len(turn.get("tool_calls") or ()):  # Calls that differ as text may be equally good.
+        calls = answer.count("<tool_call>")
+        if output.stopped:
+            return float(not calls)
+        is_in_a_call = answer.count("</tool_call>") < calls <= wanted
+        return 0.0 if is_in_a_call or (not calls and reference.startswith(answer)) else 2.0
     if output.stopped and (iou := answer_iou(answer, reference)) is not None:
         return 0.0 if iou >= RIGHT_IOU else 1 - iou
     answer, reference = (without_box_tokens(text.casefold() if fold_case else text) for text in (answer, reference))
     if not output.stopped:
         return 0.0 if reference.startswith(answer) else 2.0
-    return Levenshtein.normalized_distance(answer, reference)
+    return edit_share(answer, reference)
 
 
 def as_pair(conversation: Conversation, output: Output, name: Callable[[Media], Any], *, thinking: bool | None) -> Row:

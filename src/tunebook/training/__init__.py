@@ -1,5 +1,7 @@
 """One optimizer step, and the run around it: its folder, checkpoints, metrics, uploads and report."""
 
+from tunebook.evaluation.boxes import mean_iou, require_scorable_boxes
+from tunebook.evaluation.edits import edit_share, require_scorable_text
 from tunebook.evaluation.examples import Confusion, Example
 from tunebook.evaluation.intervals import difference_interval
 from tunebook.evaluation.measures import Measure
@@ -15,4 +17,5 @@ from tunebook.training.step import TrainStep, build_optimizer
 __all__ = [
     "Evaluation", "evaluating", "claim_folder", "Confusion", "Example", "Run", "open_run", "TrainStep",
     "build_optimizer", "read_metrics", "Measure", "Subject", "gather_subjects", "Journal", "difference_interval",
+    "edit_share", "mean_iou", "require_scorable_text", "require_scorable_boxes",
 ]  # fmt: skip
