@@ -23,7 +23,8 @@ from .model.plain import pad
 from .model.pretrained import Pretrained
 
 WINDOWS_SAMPLED_FOR_LOG = 2000
-USUAL_SHARE_OF_LONG_ANSWERS = 0.02  # English SQuAD stays below this
+USUAL_SHARE_OF_LONG_ANSWERS = 0.02
+MOST_WINDOWS_OF_SHORT_PASSAGE = 4
 
 
 @dataclass(kw_only=True)
@@ -49,45 +50,50 @@ class Windows:
         self.records, self.problems = records, records.problems
         self.uses_entities = config.entities and pretrained.has_entities
         self._pretrained, self._config = pretrained, config
-        self._features = features = features or load_features(records, pretrained, config)
-        self.has_unanswerable = any(records[index].answers == [] for index in range(len(records)))
-
-        windows = features.windows
-        if training and config.train_questions:
-            with seeded(config.seed, "questions"):
-                chosen = torch.randperm(len(records))[: config.train_questions].numpy()
-            windows = windows[np.isin(windows[:, 0], chosen)]
-        if training and not config.negative:
-            first, last = features.questions[windows[:, 0], 2:].T
-            windows = windows[(first < 0) | ((windows[:, 1] <= first) & (last < windows[:, 2]))]
+        self._features = features or load_features(records, pretrained, config)
+        self._windows = windows = _for_training(self._features, config) if training else self._features.windows
         if not len(windows) and len(records):
             raise InputError(f"no window of {records.path} holds an answer")
-        self._windows, self.sources = windows, records.sources.of(windows[:, 0])
-        self.fingerprint = digest(records.fingerprint, hashlib.sha256(windows.tobytes()).hexdigest())
-        self._log_summary()
-        self._log_long_answers()
+        self.sources = records.sources.of(windows[:, 0])
+        self.fingerprint = digest(records.fingerprint, hashlib.sha256(windows[:, :3].tobytes()).hexdigest())
+        if features is None:
+            self._log_summary()
+
+    @property
+    def has_unanswerable(self) -> bool:
+        """For training, in which every other question has a span."""
+        return not self._features.questions[self._windows[:, 0], 2].all()
+
+    @property
+    def longest_answer(self) -> int:
+        """In tokens."""
+        return int((self._windows[:, 4] - self._windows[:, 3]).max(initial=0))
 
     @cached_property
     def ids(self) -> list[str]:
         """Of the questions."""
         return question_ids(self.records)
 
-    def _log_long_answers(self) -> None:
+    def log_long_answers(self, limit: int | None) -> None:
         """Source by source, since a tokenizer may need several tokens for one character of another language."""
-        limit, (first, last) = self._config.max_answer_length, self._features.questions[:, 2:].T
         for number, name in enumerate(self.sources.names):
-            lengths = (last - first + 1)[(first >= 0) & (self.records.sources.numbers == number)]
-            if too_long := int((lengths > limit).sum()):
-                (log.warning if too_long > USUAL_SHARE_OF_LONG_ANSWERS * len(lengths) else log.info)(
+            lengths = self._features.questions[self.records.sources.numbers == number, 2]
+            if limit and (too_long := int((lengths > limit).sum())):
+                (log.warning if too_long > USUAL_SHARE_OF_LONG_ANSWERS * np.count_nonzero(lengths) else log.info)(
                     "%s: %d of %d answers have more tokens than --max-answer-length %d, and cannot be predicted whole. "
-                    "99%% fit in --max-answer-length %d",
-                    *(name, too_long, len(lengths), limit, np.percentile(lengths, 99, method="higher")),
+                    "All fit in --max-answer-length %d",
+                    *(name, too_long, np.count_nonzero(lengths), limit, lengths.max()),
                 )
 
     def _log_summary(self) -> None:
         path = self.records.path if len(self.sources.names) == 1 else " + ".join(self.sources.names)
         questions = len(np.unique(self._windows[:, 0]))
         log.info("%s: %d windows for %d of its %d questions", path, len(self), questions, len(self.records))
+        if left_out := int(np.isin(self._features.windows[:, 0], self._windows[:, 0]).sum()) - len(self):
+            log.info(
+                "%s: %d windows without an answer are trained on, and %d left out (see --negative, --negative-ratio)",
+                *(path, (self._windows[:, 3] < 0).sum(), left_out),
+            )
         if self.uses_entities and len(self):
             indices = range(0, len(self), max(1, len(self) // WINDOWS_SAMPLED_FOR_LOG))
             counts = [len(self.load(index, 0).entities) for index in indices]
@@ -104,23 +110,23 @@ class Windows:
         return len(self._windows)
 
     def cost(self, index: int) -> int:
-        question, start, end = self._windows[index]
+        question, start, end = self._windows[index, :3]
         first_token, end_token = self._features.texts[self._features.questions[question, 0], :2]
-        asked = min(end_token - first_token, self._config.max_question_length)
+        asked = min(end_token - first_token, self._config.question_limit)
         return int(asked + end - start + self._pretrained.special_tokens)
 
     def load(self, index: int, epoch: int) -> Window:
         config, tokenizer = self._config, self._pretrained.tokenizer
-        question, start, end = self._windows[index].tolist()
-        asked_text, passage_text, first, last = self._features.questions[question].tolist()
+        question, start, end, first, answer_end = self._windows[index].tolist()
+        asked_text, passage_text, _ = self._features.questions[question].tolist()
         asked, asked_mentions = self._features.text(asked_text)
         passage, passage_mentions = self._features.text(passage_text)
 
         notes = []
-        cut_tokens = max(0, len(asked) - config.max_question_length)
+        cut_tokens = max(0, len(asked) - config.question_limit)
         if cut_tokens:
-            notes.append(f"had its question cut to --max-question-length {config.max_question_length}")
-        asked = asked[: config.max_question_length]
+            notes.append(f"had its question cut to --max-question-length {config.question_limit}")
+        asked = asked[: config.question_limit]
         opening, separator = [tokenizer.cls_token_id], [tokenizer.sep_token_id]
         before = np.concatenate([opening, asked[:, 0], separator * self._pretrained.family.separators])
         input_ids, passage_at = np.concatenate([before, passage[start:end, 0], separator]), len(before)
@@ -147,7 +153,7 @@ class Windows:
             passage_at=passage_at,
             offsets=passage[start:end, 1:],
             entities=entities[: config.max_entities],
-            answer=(first + shift, last + shift) if start <= first and last < end else (0, 0),
+            answer=(first + shift, answer_end - 1 + shift) if first >= 0 else (0, 0),
         )
 
     def collate(self, windows: Sequence[Window], device: torch.device) -> tuple[Any, torch.Tensor]:
@@ -176,12 +182,32 @@ class Windows:
         return self.ids[number], digest(self.records[number].text, self.records[number].context)
 
 
+def _for_training(features: Features, config: Config) -> np.ndarray:
+    windows = features.windows
+    if config.train_questions:
+        with seeded(config.seed, "questions"):
+            chosen = torch.randperm(len(features.questions))[: config.train_questions].numpy()
+        windows = windows[np.isin(windows[:, 0], chosen)]
+    question, has_answer = windows[:, 0], windows[:, 3] >= 0
+    kept = has_answer | (features.questions[question, 2] == 0) | config.negative
+    if config.negative_ratio is None:
+        return windows[kept]
+    with seeded(config.seed, "windows"):
+        order = np.lexsort((torch.rand(len(windows)).numpy(), has_answer, question))
+    # Among its question's windows, of which those without an answer come first.
+    place = order.argsort() - question.searchsorted(question)
+    wanted = np.ceil(config.negative_ratio * np.bincount(question, has_answer).clip(min=1))[question]
+    is_long = np.bincount(question)[question] > MOST_WINDOWS_OF_SHORT_PASSAGE
+    return windows[np.where(is_long, has_answer | (place < wanted), kept)]
+
+
 def open_splits(
     config: Config, pretrained: Pretrained, pinned: PinnedRows | None = None
 ) -> tuple[Windows, Windows | None]:
     """The training data, and the evaluation data if there is any."""
+    fit = pretrained.fit(config)
     records, held_out = open_training(
-        config, question_reader(config, "offsets"), question_reader(config, "texts"), pinned=pinned
+        config, question_reader(config, "offsets", fit), question_reader(config, "texts", fit), pinned=pinned
     )
     dataset = Windows(records, pretrained, config, training=True)
     return dataset, Windows(held_out, pretrained, config, training=False) if held_out else None
@@ -191,5 +217,6 @@ def open_windows(path: Path, pretrained: Pretrained, config: Config, *, training
     """Of one file, for use from Python."""
     if training:
         return open_splits(replace(config, data_path=path), pretrained)[0]
-    records = open_evaluation(replace(config, eval_data_path=path), question_reader(config, "texts"))
+    reader = question_reader(config, "texts", pretrained.fit(config))
+    records = open_evaluation(replace(config, eval_data_path=path), reader)
     return Windows(records, pretrained, config, training=False)

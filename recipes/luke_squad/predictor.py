@@ -1,65 +1,111 @@
 """What `tunebook.load` returns."""
 
+import io
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tunebook import InputError
-from tunebook.data import Rows, open_inputs
+from tunebook.data import files_under, lower_keys, read_text
 from tunebook.sources import resolve_source
 
 from .config import Config
-from .data import Windows
-from .evaluate import evaluate, warn_of_missing_candidates
-from .inputs.entities import Linker, read_candidates
-from .inputs.features import build_features
-from .inputs.reader import FILE_NAME, question_reader, read_passage
-from .model.loading import load_model
+from .evaluate import evaluate, load_answering
+from .inputs.answers import ANSWER_COLUMNS, START_COLUMNS
+from .inputs.reader import FILE_NAME, read_passage
+from .model.answering import windows_in_memory
 from .model.pretrained import describe_pretrained
 from .model.tiny import write_tiny
+
+KEPT = ("prediction", "confidence", "start", "end", "top")
+NOUNS = {"question": "questions", "context": "passages", "title": "titles"}
+NOT_READ = ("id", "is_impossible", "plausible_answers", *ANSWER_COLUMNS, *START_COLUMNS)
 
 
 class Predictor:
     def __init__(self, config: Config) -> None:
         source = resolve_source(config, write_tiny)
-        warn_of_missing_candidates(config, source)
-        self._config, self._pretrained = config, describe_pretrained(config, source)
-        self._loaded = load_model(config, source, self._pretrained, training=False)
-        candidates = read_candidates(config.mention_candidates, config.encoding) if config.mention_candidates else None
-        uses_entities = config.entities and self._pretrained.has_entities
-        self._linker = (
-            Linker(self._pretrained.entity_vocabulary, candidates, config.language) if uses_entities else None
-        )
+        self._pretrained = describe_pretrained(config, source)
+        self._loaded, self._config = load_answering(config, source, self._pretrained)
+        self._linker = self._pretrained.linker(config)
 
-    def predict(self, question: Any, context: Any, *, title: str | None = None) -> Any:
-        """Answers a question about a passage, which is text or the `Path` of a text file. Lists give a list.
+    def predict(self, question: Any, context: Any = None, *, title: Any = None, top_k: int | None = None) -> Any:
+        """Answers a question about a passage, which is text, an open file, or the `Path` of a text file.
 
-        One question or passage goes with all of the other list. A result has the `prediction`, its `confidence`, and
-        its `start` and `end` in the passage. `title` names the article in `mention_candidates`.
+        Any of `question`, `context` and `title` may be an iterable, which gives a list; a single one then goes with
+        all. The `Path` of a folder stands for its files, and each result names its `file`. Without `context`,
+        `question` is a row as in a data file, or an iterable, a DataFrame or a `datasets.Dataset` of them.
+
+        A result has the `prediction`, its `confidence`, and its `start` and `end` in the passage. With `top_k`, its
+        `top` lists so many places that do not overlap. `title` names the article in `mention_candidates`.
         """
-        lengths = {len(each) for each in (question, context) if isinstance(each, list | tuple)}
-        if not lengths:
-            return self.predict([question], context, title=title)[0]
-        if len(lengths) > 1:
-            raise InputError(f"there are {len(question)} questions for {len(context)} passages")
-        questions, contexts = (
-            each if isinstance(each, list | tuple) else [each] * max(lengths) for each in (question, context)
-        )
-        values = [
-            {"question": asked, "context": self._passage(given), "title": title}
-            for asked, given in zip(questions, contexts, strict=True)
-        ]
-        kept = ("prediction", "confidence", "start", "end")
-        return [{name: row[name] for name in kept} for row in self._answer(values)] if values else []
+        config = self._config if top_k is None else replace(self._config, top_k=top_k)
+        files = _files_in(context)
+        if context is None:
+            rows, is_single = _rows(question, title), isinstance(question, Mapping)
+        else:
+            columns = {"question": question, "context": files or context, "title": title}
+            rows, is_single = _zipped(columns), not any(map(_is_several, columns.values()))
+        if not rows:
+            return []
+        rows = [row | {"context": self._passage(row["context"])} if "context" in row else row for row in rows]
+        dataset = windows_in_memory(rows, self._pretrained, self._linker, config)
+        answers = evaluate(self._loaded, dataset, config, scored=False).predictions
+        results = [{name: answer[name] for name in KEPT if name in answer} for answer in answers]
+        for result, file in zip(results, files, strict=False):
+            result["file"] = str(file)
+        return results[0] if is_single else results
 
     def _passage(self, given: Any) -> Any:
         """A string never opens a file, since it may come from a stranger."""
         if isinstance(given, str) and FILE_NAME.fullmatch(given):
             raise InputError(f"the passage {given} looks like a file's name. Give a file as a `pathlib.Path`")
-        return read_passage(given, self._config.encoding) if isinstance(given, Path) else given
+        if isinstance(given, os.PathLike):
+            return read_passage(Path(given), self._config.encoding)
+        content = given.read() if hasattr(given, "read") else given
+        if isinstance(content, bytes):
+            return read_text(Path("the passage"), io.BufferedReader(io.BytesIO(content)), self._config.encoding)
+        return content
 
-    def _answer(self, values: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        config, rows = self._config, Rows.from_values(Path("input"), enumerate(values, start=1), fingerprint="")
-        records = open_inputs(config, question_reader(config, "nothing"), rows)
-        features, _ = build_features(records, self._pretrained, self._linker, config)
-        dataset = Windows(records, self._pretrained, config, training=False, features=features)
-        return evaluate(self._loaded, dataset, config, scored=False).predictions
+
+def _is_several(value: Any) -> bool:
+    return isinstance(value, Iterable) and not (isinstance(value, str | bytes | Mapping) or hasattr(value, "read"))
+
+
+def _files_in(context: Any) -> list[Path]:
+    if not (isinstance(context, os.PathLike) and Path(context).is_dir()):
+        return []
+    if not (files := [*files_under(Path(context))]):
+        raise InputError(f"{context} has no files")
+    return files
+
+
+def _zipped(columns: dict[str, Any]) -> list[dict[str, Any]]:
+    several = {name: [*value] for name, value in columns.items() if _is_several(value)}
+    if len(lengths := {*map(len, several.values())}) > 1:
+        raise InputError("there are " + " for ".join(f"{len(own)} {NOUNS[name]}" for name, own in several.items()))
+    return [
+        _known(columns | {name: own[number] for name, own in several.items()})
+        for number in range(max(lengths, default=1))
+    ]
+
+
+def _rows(given: Any, title: Any) -> list[dict[str, Any]]:
+    if hasattr(given, "iloc") and hasattr(given, "columns"):  # A DataFrame iterates over its columns' names.
+        given = given.to_dict("records")
+    rows = [*given] if _is_several(given) else [given]
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise InputError("predict takes a question and its `context`, or rows that each have both")
+    return [_known({"title": title}) | _known(lower_keys(dict(row))) for row in rows]
+
+
+def _known(row: dict[str, Any]) -> dict[str, Any]:
+    """Without labels and empty cells, which pandas gives as NaN."""
+    return {
+        name: value
+        for name, value in row.items()
+        if not (name in NOT_READ or value is None or (isinstance(value, float) and math.isnan(value)))
+    }

@@ -7,18 +7,21 @@ from typing import Any
 
 import torch
 
+from tunebook import digest, log, read_json
 from tunebook.data import Batches, MicroBatch, note_losses
 from tunebook.model import replicate
-from tunebook.sources import resolve_source
+from tunebook.sources import Source, resolve_source
 from tunebook.training import Evaluation, TrainStep, build_optimizer, open_run
 from tunebook.weights import rehearse_export
 
 from .config import Config
-from .data import Window, open_splits
+from .data import Window, Windows, open_splits
 from .evaluate import evaluate
 from .export import export
 from .freeze import GROUPS, freeze
 from .loss import span_losses
+from .model.abstention import with_abstention
+from .model.candidates import IDENTITY_KEY
 from .model.loading import load_model
 from .model.pretrained import describe_pretrained
 from .model.tiny import write_tiny
@@ -26,6 +29,7 @@ from .verbs import demo
 from .verbs.card import write_card
 
 ADAM_BETA1 = 0.9
+LEAST_ANSWER_LIMIT = 30  # as published
 
 
 def train(config: Config) -> None:
@@ -35,13 +39,16 @@ def train(config: Config) -> None:
             config = run.with_demo_data(demo.write_data, "train.json", "test.json")
         source = resolve_source(config, write_tiny, run.folder)
         pretrained = describe_pretrained(config, source)
+        config = with_windows_as_begun(config, run.folder)
         dataset, held_out = open_splits(config, pretrained, run.pinned_rows)
-        if config.squad_version == "auto" and dataset.has_unanswerable:
-            config = replace(config, squad_version="2.0")
         batches = Batches(dataset, config, padded=True)
-        run.describe(config, source, batches, evaluates=held_out is not None, identity={"--plain": config.plain})
-
         loaded = load_model(config, source, pretrained, training=True)
+        config = with_abstention(with_answers_of(dataset, config, source), source, pretrained, loaded)
+        for windows in filter(None, (dataset, held_out)):
+            windows.log_long_answers(config.max_answer_length)
+        identity = {"--plain": config.plain, IDENTITY_KEY: digest(pretrained.candidates)}
+        run.describe(config, source, batches, evaluates=held_out is not None, identity=identity)
+
         freeze(loaded.model, pretrained, config)
         betas = ADAM_BETA1, config.adam_beta2
         optimizer = build_optimizer(loaded.model, config, loaded.dtype, betas=betas, eps=config.adam_eps, groups=GROUPS)
@@ -80,6 +87,30 @@ def train(config: Config) -> None:
         run.finish(score())
         if is_demo:
             demo.suggest_next(config)
+
+
+def with_answers_of(dataset: Windows, config: Config, source: Source) -> Config:
+    """The model may give any answer that it is taught: the longest, and none. What --load brought along gives way."""
+    limit = config.max_answer_length
+    if limit is None or (limit == source.trained_with("max_answer_length") and limit < dataset.longest_answer):
+        config = replace(config, max_answer_length=max(LEAST_ANSWER_LIMIT, dataset.longest_answer))
+        log.info("--max-answer-length is %d, which fits every training answer", config.max_answer_length)
+    if config.squad_version in ("auto", source.trained_with("squad_version")) and dataset.has_unanswerable:
+        config = replace(config, squad_version="2.0")
+    return config
+
+
+def with_windows_as_begun(config: Config, folder: Path) -> Config:
+    """A run that began without --negative-ratio keeps its windows, whatever its preset says now."""
+    is_resumed = any(folder.glob("checkpoints/step-*")) and (folder / "args.json").is_file()
+    if (
+        is_resumed
+        and config.negative_ratio
+        and read_json(folder / "args.json")["settings"].get("negative_ratio") is None
+    ):
+        log.info("--negative-ratio stays unset, as this run began")
+        return replace(config, negative_ratio=None)
+    return config
 
 
 def undo_bias_correction(step: int, config: Config) -> float:

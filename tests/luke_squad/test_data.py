@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from tunebook.data import Rows, open_inputs
 from tunebook.recipes.luke_squad.config import Config
 from tunebook.recipes.luke_squad.data import Windows, open_windows
 from tunebook.recipes.luke_squad.evaluate import answer_questions
-from tunebook.recipes.luke_squad.inputs.entities import Matcher
+from tunebook.recipes.luke_squad.inputs.entities import Matcher, read_candidates
 from tunebook.recipes.luke_squad.inputs.reader import question_reader
 from tunebook.recipes.luke_squad.model.pretrained import describe_pretrained
 from tunebook.recipes.luke_squad.scores.decode import decode_window
@@ -55,7 +56,8 @@ def decode_gold(dataset, config):
         results.append(
             decode_window(window, dataset.records[window.question].context, logits, config.max_answer_length, 1)
         )
-    return answer_questions(results, dataset, config, scored=True)
+    by_question = [[*own] for _, own in groupby(results, lambda result: result.question)]
+    return answer_questions(by_question, dataset, config, scored=True)
 
 
 @pytest.mark.parametrize("length", [512, pytest.param(128, marks=pytest.mark.scale)])
@@ -132,7 +134,7 @@ def test_the_three_sources_of_entities(pretrained, tmp_path):
     (tmp_path / "table.json").write_text(
         json.dumps({"A b'c": {"tiger": "Mumbai", "tiger city": "Oslo", "from": "Unknown"}})
     )
-    linked = windows_of([row], pretrained, mention_candidates=tmp_path / "table.json")
+    linked = windows_of([row], replace(pretrained, candidates=read_candidates(tmp_path / "table.json", None)))
     assert mentions(linked, pretrained) == [("Tiger City", "Oslo")]
 
     given_spans = row | {"question_entities": [], "context_entities": [{"start": 5, "end": 9, "title": "Cape_Town"}]}
@@ -146,7 +148,7 @@ def test_the_longest_whole_word_match_wins():
     assert [text[found.start : found.end] for found in matcher.find(text)] == ["New York", "York", "U.S.", "北京"]
 
 
-def test_flat_rows_equal_the_official_form_and_are_cached(luke, base, voyages, tmp_path):
+def test_flat_rows_equal_the_official_form_and_are_cached(luke, voyages, tmp_path):
     paragraphs = read_json(voyages)["data"][0]["paragraphs"]
     rows = [
         asked
@@ -154,7 +156,7 @@ def test_flat_rows_equal_the_official_form_and_are_cached(luke, base, voyages, t
         for paragraph in paragraphs
         for asked in paragraph["qas"]
     ]
-    flags = ["eval", "--load", base, "--eval-data-path"]
+    flags = ["eval", "--load", "tiny", "--eval-data-path"]
     luke(flags, voyages, "--save", tmp_path / "official")
     assert "cached" not in luke(flags, write_lines(tmp_path / "flat.jsonl", rows), "--save", tmp_path / "flat")
     assert "cached" in luke(flags, tmp_path / "flat.jsonl", "--save", tmp_path / "flat")
@@ -204,17 +206,17 @@ def test_the_report_marks_the_span_and_escapes_the_passage(luke, job, tmp_path):
     assert '<span class="right">Oslo</span>' in page and "&lt;" in page and "<script" not in page
 
 
-def test_the_passage_can_come_from_a_file(luke, base, tmp_path):
+def test_the_passage_can_come_from_a_file(luke, tmp_path):
     passage = "The ship sailed from Tromsø.\nIt reached Lisbon. " * 8
     (tmp_path / "log.txt").write_bytes(passage.replace("\n", "\r\n").encode("utf-16"))
-    ask = ["predict", "--load", base, "--question", "Where?", "--save", tmp_path / "out", "--context"]
+    ask = ["predict", "--load", "tiny", "--question", "Where?", "--save", tmp_path / "out", "--context"]
     luke(ask, passage)
     [expected] = read_lines(tmp_path / "out/predictions.jsonl")
     luke(ask, tmp_path / "log.txt")
     assert read_lines(tmp_path / "out/predictions.jsonl") == [expected]
     assert "No such file" in luke.refuses(ask, "gone.txt") and "not a text file" in luke.refuses(ask, "a.pdf")
 
-    model = tunebook.load(base, recipe="luke_squad", device="cpu")
+    model = tunebook.load("tiny", recipe="luke_squad", device="cpu")
     answers = model.predict(["Where?", "Who?"], tmp_path / "log.txt")
     assert passage[answers[0]["start"] : answers[0]["end"]] == expected["prediction"] and len(answers) == 2
     with pytest.raises(tunebook.InputError, match="looks like a file's name"):

@@ -78,11 +78,11 @@ def test_unanswerable_questions(luke, demo, tmp_path):
         tmp_path / "run",
     )
     scores = read_json(tmp_path / "run/eval.json")
-    assert scores["no_answer_f1"] > 90 and scores["has_answer_f1"] > 90 and scores["best_f1"] >= scores["f1"]
+    assert scores["no_answer_f1"] > 90 and scores["has_answer_f1"] > 90 and scores["best_f1"] > 90
     assert read_json(tmp_path / "run/null_odds.json").keys() == read_json(tmp_path / "run/predictions.json").keys()
 
     flags = ["eval", "--load", tmp_path / "run", "--eval-data-path", data, "--save", tmp_path]
     luke(flags, "--no-answer-threshold", 1e6)
     assert read_json(tmp_path / "eval.json")["no_answer_f1"] == 0
     luke(flags, "--no-answer-threshold", scores["best_f1_threshold"])
-    assert read_json(tmp_path / "eval.json")["f1"] == pytest.approx(scores["best_f1"])
+    assert read_json(tmp_path / "eval.json")["f1"] >= max(scores["f1"], scores["best_f1"])

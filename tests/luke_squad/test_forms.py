@@ -16,7 +16,7 @@ OSLO = {"question": "Where?", "context": "It is in Oslo."}
 def read(path, **settings):
     config = Config(data_path=path, **settings)
     records = open_training(config, question_reader(config, "offsets"))[0]
-    return [(records[index].answers, records[index].answer_start) for index in range(len(records))]
+    return [(records[index].answers, next(iter(records[index].answer_starts), None)) for index in range(len(records))]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_every_level_of_a_nested_file_is_read_or_listed(luke, base, tmp_path):
     path.write_text(json.dumps({"version": "1", "licence": "CC0", "data": articles}))
     flags = ["--load", base, "--data-path", path, "--columns", "passage=context", "--ignore-fields", "level"]
     assert read(path, columns=("passage=context",)) == [(["Oslo"], 3), (["Rome"], 3)]
-    printed = luke("predict", flags, "--save", tmp_path / "out")
+    printed = luke("predict", flags, "--load", "tiny", "--save", tmp_path / "out")
     assert "rows: answers.by (3), licence (3), page (3), paragraph_id (3), url (1)." in printed
     assert list(read_json(tmp_path / "out/predictions.json")) == ["4", "4#2", "4#3"]
 

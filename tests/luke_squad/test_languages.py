@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.helpers import read_json, write_lines
-from tunebook.recipes.luke_squad.scores.squad import score_answer
+from tests.helpers import read_json, read_lines, write_lines
+from tunebook.recipes.luke_squad.scores.squad import score_answer, unspaced_language
 
 
 @pytest.mark.parametrize(
@@ -27,13 +27,29 @@ def test_answers_are_compared_by_the_rule_of_their_language(language, prediction
     assert score_answer(prediction, [answer], version_2=False, language=language) == pytest.approx(scores)
 
 
-def test_chinese_answers_get_advice_and_then_their_own_rule(luke, base, tmp_path):
-    answer = "北京大学" * 4  # 48 bytes, and as many tokens
-    write_lines(tmp_path / "a.jsonl", [{"id": "q", "question": "哪里", "context": f"在{answer}。", "answer": answer}])
-    (tmp_path / "said.json").write_text(json.dumps({"q": answer[:8]}))
-    flags = ["eval", "--eval-data-path", tmp_path / "a.jsonl"]
-    assert "99% fit in --max-answer-length 48" in luke(flags, "--load", base, "--save", tmp_path / "model")
+@pytest.mark.parametrize(
+    ("passage", "language"),
+    [
+        ("北京大学创办于1898年, 英文名是 Peking University。", "zh"),
+        ("東京大学は日本の大学です。", "ja"),
+        ("แมวดำนอนอยู่ที่บ้าน", "th"),
+        ("The dynasty, which Kublai Khan founded, was called 大元 by its own officials.", None),
+        ("서울은 한국의 수도이다.", None),
+    ],
+)
+def test_a_passage_shows_a_language_without_spaces(passage, language):
+    assert unspaced_language(passage) == language
+
+
+def test_each_question_is_scored_by_the_rule_of_its_passage(luke, tmp_path):
+    answer = "北京大学" * 4
+    chinese = {"id": "zh", "question": "哪里", "context": f"在{answer}。", "answer": answer}
+    english = {"id": "en", "question": "Where?", "context": "In “Oslo”, they said.", "answer": "Oslo"}
+    (tmp_path / "said.json").write_text(json.dumps({"zh": answer[:8], "en": "“Oslo”"}))
+    flags = ["eval", "--eval-data-path", write_lines(tmp_path / "a.jsonl", [chinese, english])]
     flags += ["--predictions", tmp_path / "said.json"]
-    assert "Add --language zh" in luke(flags, "--save", tmp_path / "squad")
-    assert "warning" not in luke(flags, "--language", "zh", "--save", tmp_path / "mlqa")
-    assert [read_json(tmp_path / name / "eval.json")["f1"] for name in ("squad", "mlqa")] == pytest.approx([0, 200 / 3])
+    assert "warning" not in luke(flags, "--save", tmp_path / "own")
+    luke(flags, "--language", "en", "--save", tmp_path / "given")
+    for name, expected in (("own", [200 / 3, 0]), ("given", [0, 100])):
+        assert [row["f1"] for row in read_lines(tmp_path / name / "predictions.jsonl")] == pytest.approx(expected)
+        assert read_json(tmp_path / name / "eval.json")["f1"] == pytest.approx(sum(expected) / 2)

@@ -12,9 +12,8 @@ bias_correction: false
 clip_grad: 0
 seq_length: 512
 doc_stride: 128
-max_question_length: 64
-max_answer_length: 30
 n_best: 20
 max_entities: 128
 freeze_entity_table: true
 negative: false
+negative_ratio: 2  # not published: without it, a long passage would never teach where its answer is not

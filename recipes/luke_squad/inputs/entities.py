@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +22,7 @@ WORD = re.compile(rf"(?:[^\W{UNSPACED}]|[{MARKS}])+|\S")
 PREFIXED = re.compile("[a-z]{2}:")  # mLUKE's titles, such as de:Berlin
 
 Vocabulary = dict[str, int]
+Candidates = dict[str, dict[str, str]]  # {article title: {mention: entity title}}
 
 
 def plain_title(title: str) -> str:
@@ -69,11 +71,11 @@ def titles_in(vocabulary: Vocabulary, language: str | None) -> Vocabulary:
     return {title[3:]: vocabulary[title] for title in titles if title[:2] == language}
 
 
-def read_candidates(path: Path, encoding: str | None) -> dict[str, dict[str, str]]:
-    """{article title: {mention: entity title}}"""
+def read_candidates(path: Path, encoding: str | None) -> Candidates:
+    """As the file has them, so that a copy of it reads the same."""
     try:
         articles = json.loads(read_text(path, encoding=encoding)).items()
-        return {plain_title(name): {text: title.strip() for text, title in table.items()} for name, table in articles}
+        return {name: {text: title.strip() for text, title in table.items()} for name, table in articles}
     except (ValueError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} should hold {{article title: {{mention: entity title}}}} ({error})") from None
 
@@ -108,10 +110,9 @@ class Linker:
     Titles must match in case: half a million of them include nearly every common word.
     """
 
-    def __init__(
-        self, vocabulary: Vocabulary, candidates: dict[str, dict[str, str]] | None, language: str | None = None
-    ) -> None:
-        self._vocabulary, self._candidates = vocabulary, candidates
+    def __init__(self, vocabulary: Vocabulary, candidates: Candidates | None, language: str | None = None) -> None:
+        self._vocabulary = vocabulary
+        self._candidates = candidates and {plain_title(name): table for name, table in candidates.items()}
         self._in_language = titles_in(vocabulary, language)
         self._by_article: dict[str, Matcher] = {}
         self.unknown_titles: set[str] = set()
@@ -121,13 +122,23 @@ class Linker:
     def _titles(self) -> Matcher:
         return Matcher({title: title for title in self._in_language if title not in SPECIAL_ENTITIES})
 
+    @cached_property
+    def _any_article(self) -> Matcher:
+        """A question in use seldom names an article, and the model must still get entities as it did in training."""
+        titles = defaultdict[str, set[str]](set)
+        for table in (self._candidates or {}).values():
+            for text, title in table.items():
+                titles[text.lower()].add(title)
+        return Matcher({text: min(own) for text, own in titles.items() if len(own) == 1}, str.lower)
+
     def _matcher(self, article: str) -> Matcher:
         if self._candidates is None:
             return self._titles
+        if plain_title(article) not in self._candidates:
+            self.unknown_articles.add(article or "(no title)")
+            return self._any_article
         if article not in self._by_article:
-            if plain_title(article) not in self._candidates:
-                self.unknown_articles.add(article or "(no title)")
-            self._by_article[article] = Matcher(self._candidates.get(plain_title(article), {}), str.lower)
+            self._by_article[article] = Matcher(self._candidates[plain_title(article)], str.lower)
         return self._by_article[article]
 
     def _number(self, title: str) -> int | None:

@@ -10,12 +10,15 @@ from tunebook import BadRow, InputError, digest, first_few, log
 from tunebook.data import Fields, Reader, Rows, Selection, lower_keys, open_inputs, open_rows, read_text
 
 from ..config import Config
-from .answers import ANSWER_COLUMNS, Need, from_cell, hint, listed, offset, take_answers
+from .answers import ANSWER_COLUMNS, Need, from_cell, hint, listed, offset, require_at_most, take_answers
 from .nested import flattened
+from .windows import Fit
 
 COLUMNS = ("question", "context", *ANSWER_COLUMNS)
 DOCUMENT_SUFFIXES = (".pdf", ".doc", ".docx", ".odt", ".rtf")
 FILE_NAME = re.compile(r"\S+\.(txt|text|md|html?|json|pdf|docx?|odt|rtf)", re.IGNORECASE)  # surely no passage
+MOST_QUESTION_CHARACTERS, MOST_CONTEXT_CHARACTERS = 50_000, 1_000_000
+LONG_GAP = re.compile(r"\s{64,}")  # Each space is a token, and a question in SQuAD begins with thousands.
 
 
 @dataclass(frozen=True)
@@ -31,32 +34,44 @@ class Question:
     context: str
     title: str
     answers: list[str] | None  # empty if it is unanswerable, None if it is unlabelled
-    answer_start: int | None  # of the first answer
+    answer_starts: list[int | None]  # None for an answer that is not in the context
     # Given in the data, or None.
     question_entities: list[Mention] | None
     context_entities: list[Mention] | None
 
+    @property
+    def answer_spans(self) -> list[tuple[int, int]]:
+        """In characters, without the white space around them."""
+        return [
+            (start + len(answer) - len(answer.lstrip()), start + len(answer.rstrip()))
+            for answer, start in zip(self.answers or [], self.answer_starts, strict=True)
+            if start is not None
+        ]
 
-def question_reader(config: Config, need: Need) -> Reader[Question]:
+
+def question_reader(config: Config, need: Need, fit: Fit | None = None) -> Reader[Question]:
     renamed = lower_keys(dict(entry.split("=") for entry in config.columns))
 
     def parse(fields: Fields) -> Question:
         try:
-            return _question(fields, need)
+            question = _question(fields, need)
+            if fit:
+                fit.check(question.text, question.context, question.answer_spans if need == "offsets" else [])
         except BadRow as error:
             raise BadRow(f"{error} (id {fields['id']})" if "id" in fields else str(error)) from None
+        return question
 
     return Reader(
         parse=parse,
         open=lambda path: flattened(open_rows(path, [*COLUMNS, *renamed], encoding=config.encoding), renamed),
         shares=lambda question: [question.context],
-        purpose=need,
+        purpose=digest(need, fit.key) if fit else need,
     )
 
 
-def open_unlabelled(config: Config) -> Selection[Question]:
+def open_unlabelled(config: Config, fit: Fit) -> Selection[Question]:
     """The input of `predict`."""
-    reader = question_reader(config, "nothing")
+    reader = question_reader(config, "nothing", fit)
     if config.data_path and not (config.question or config.context):
         return open_inputs(config, reader)
     if config.question and config.context and not config.data_path:
@@ -97,15 +112,17 @@ def _question(fields: Fields, need: Need) -> Question:
     text, context = fields.take_text("question"), fields.take_text("context")
     if not (text and text.strip() and context and context.strip()):
         raise BadRow(f"it has no {'context' if text and text.strip() else 'question'}{hint(fields)}")
+    require_at_most(MOST_QUESTION_CHARACTERS, text, "question")
+    require_at_most(MOST_CONTEXT_CHARACTERS, context, "context")
     title = fields.take_text("title") or ""
-    answers = take_answers(fields, context, need)
+    answers, question_entities = take_answers(fields, context, need), _take_mentions(fields, "question_entities", text)
     return Question(
-        text,
+        text if question_entities else LONG_GAP.sub(" ", text),
         context,
         title,
         answers=None if answers is None else [answer for answer, _ in answers],
-        answer_start=answers[0][1] if answers else None,
-        question_entities=_take_mentions(fields, "question_entities", text),
+        answer_starts=[start for _, start in answers or []],
+        question_entities=question_entities,
         context_entities=_take_mentions(fields, "context_entities", context),
     )
 

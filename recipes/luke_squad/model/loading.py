@@ -24,6 +24,7 @@ class Loaded:
     model: PreTrainedModel
     dtype: torch.dtype
     changed: set[str]  # the tensors that did not come from the base checkpoint
+    has_head: bool  # whether its answer head was loaded, and not drawn at random
 
     def span_logits(self) -> nn.Module:
         """Takes what `Windows.collate` gives."""
@@ -47,15 +48,19 @@ def load_model(config: Config, source: Source, pretrained: Pretrained, *, traini
         model, lacking = load_encoder(source.folder, model_config)
     _draw_new_weights(model, lacking, config.seed)
     overlaid = load_overlays(model, source)
-    if not training and "qa_outputs.weight" in lacking - overlaid:
-        log.warning("%s has no answer head, so its answers are random until it is trained", source.name)
+    has_head = "qa_outputs.weight" not in lacking - overlaid
+    if not (has_head or training or config.load == "tiny"):  # The tiny model is random by request.
+        raise InputError(
+            f"{source.name} has no answer head, so its answers would be random. Train it first, with --data-path, "
+            "or load a model that was tuned for question answering"
+        )
     new_groups = ("head", "entity_table", "entity_layers") if pretrained.warm_start else ("head",)
     missing = [name for name in lacking - overlaid if group_of(name, GROUPS) not in new_groups]
     initialised = initialise_parameters(model, config.init_strategy, missing, seed=config.seed)
 
     if config.recompute:
         enable_recompute(model)
-    return Loaded(model.to(device), dtype, lacking | overlaid | set(initialised))
+    return Loaded(model.to(device), dtype, lacking | overlaid | set(initialised), has_head)
 
 
 def _load_base(model: nn.Module, source: Source) -> set[str]:

@@ -3,7 +3,7 @@
 import json
 import pickle
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -12,15 +12,25 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoConfig, LukeConfig, PreTrainedConfig
 
-from tunebook import InputError, digest, log, read_json
+from tunebook import InputError, digest, log, read_json, write_json
 from tunebook.data import read_text
 from tunebook.model import set_attention
 from tunebook.sources import Source, find_source, read_config
 from tunebook.weights import TensorFiles
 
 from ..config import Config
-from ..inputs.entities import SPECIAL_ENTITIES, Vocabulary, new_vocabulary, parse_vocabulary
+from ..inputs.entities import (
+    SPECIAL_ENTITIES,
+    Candidates,
+    Linker,
+    Vocabulary,
+    new_vocabulary,
+    parse_vocabulary,
+    read_candidates,
+)
+from ..inputs.windows import Fit
 from . import archive
+from .candidates import CANDIDATES_FILE, trained_candidates
 from .plain import ENCODERS, ROBERTA, Family
 from .tokenizing import ENTITY_FILE, load_tokenizer, save_with_entities, text_tokenizer, tokenizer_state
 
@@ -43,6 +53,7 @@ class Pretrained:
     entity_vocabulary: Vocabulary
     max_mention_length: int
     warm_start: bool  # RoBERTa's weights, with nothing for entities
+    candidates: Candidates | None = None
 
     @property
     def has_entities(self) -> bool:
@@ -61,6 +72,10 @@ class Pretrained:
         """In a window: the first token, the separators and the last."""
         return 2 + self.family.separators
 
+    @property
+    def longest_window(self) -> int:
+        return int(self.config.max_position_embeddings - self.family.unused_positions)
+
     @cached_property
     def plain_tokenizer(self) -> Tokenizer:
         return text_tokenizer(self.tokenizer, with_added_words=not self.is_luke)
@@ -69,8 +84,17 @@ class Pretrained:
     def tokenizer_digest(self) -> str:
         return digest(tokenizer_state(self.tokenizer))
 
+    def fit(self, config: Config) -> Fit:
+        return Fit(config, self.plain_tokenizer, self.special_tokens, digest(self.tokenizer_digest, self.is_luke))
+
+    def linker(self, config: Config) -> Linker | None:
+        uses_entities = config.entities and self.has_entities
+        return Linker(self.entity_vocabulary, self.candidates, config.language) if uses_entities else None
+
     def save_pretrained(self, folder: Path) -> None:
-        """The tokenizer's files."""
+        """The tokenizer's files, and any candidates."""
+        if self.candidates is not None:
+            write_json(folder / CANDIDATES_FILE, self.candidates)
         if self.is_luke:
             save_with_entities(self.tokenizer, self.entity_vocabulary, self.max_mention_length, folder)
         else:
@@ -104,9 +128,11 @@ def describe_pretrained(config: Config, source: Source) -> Pretrained:
         raise InputError(f"{source.name}: its entity vocabulary is larger than its entity table")
     words = {token: number for token, number in pretrained.tokenizer.get_vocab().items() if token not in UNUSED_TOKENS}
     source.check_vocabulary(words, pretrained.config.vocab_size)
-    if config.seq_length > (longest := pretrained.config.max_position_embeddings - pretrained.family.unused_positions):
+    if config.seq_length > (longest := pretrained.longest_window):
         raise InputError(f"--seq-length {config.seq_length} is more than the {longest} positions of {source.name}")
-    return pretrained
+    if config.mention_candidates:
+        return replace(pretrained, candidates=read_candidates(config.mention_candidates, config.encoding))
+    return replace(pretrained, candidates=trained_candidates(source)) if config.entities else pretrained
 
 
 def _load_tokenizer(folder: Path) -> Any:
@@ -172,7 +198,7 @@ def _from_roberta(config: Config, source: Source) -> Pretrained:
     outcome = (
         f"a new one for the entities in {path} trains" if path else "going on without entities (see --entity-vocab)"
     )
-    log.warning("%s is RoBERTa and has no pretrained entity table: %s", source.name, outcome)
+    log.info("%s is RoBERTa and has no pretrained entity table: %s", source.name, outcome)
     settings = read_json(source.folder / "config.json")
     model_config = LukeConfig(
         **{key: settings[key] for key in ARCHITECTURE_KEYS if key in settings},

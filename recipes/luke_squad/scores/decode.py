@@ -15,29 +15,47 @@ class Span:
     start: int  # characters in the context
     end: int
 
+    def overlaps(self, other: "Span") -> bool:
+        return self.start < other.end and other.start < self.end
+
 
 @dataclass(frozen=True)
 class WindowResult:
     question: int
     spans: list[Span]
+    places: list[Span]  # the best spans that do not overlap
     null_score: float  # of pointing at the first token
 
 
-def decode_window(window: Window, context: str, logits: torch.Tensor, max_length: int, n_best: int) -> WindowResult:
+def decode_window(
+    window: Window, context: str, logits: torch.Tensor, max_length: int | None, n_best: int, places: int = 0
+) -> WindowResult:
     """`logits` is [2, T]. The spans are the best of all in the passage with at most `max_length` tokens."""
     offsets = torch.from_numpy(window.offsets)
     passage = logits[:, window.passage_at : window.passage_at + len(offsets)]
     starts, ends = passage.masked_fill(offsets[:, 0] == offsets[:, 1], -torch.inf)  # bare spaces are no edge
-    # [first token, length - 1]
-    scores = starts[:, None] + functional.pad(ends, (0, max_length - 1), value=-torch.inf).unfold(0, max_length, 1)
-    best = scores.flatten().topk(min(n_best, scores.numel()))
-    spans = []
-    for score, position in zip(best.values.tolist(), best.indices.tolist(), strict=True):
-        first, extra = divmod(position, max_length)
-        if score > -torch.inf:
-            (start, _), (last_start, end) = window.offsets[[first, first + extra]].tolist()
-            spans.append(Span(score, start, _without_stray_marks(context, start, last_start, end)))
-    return WindowResult(window.question, spans, logits[:, 0].sum().item())
+    longest = min(max_length or len(offsets), len(offsets))
+
+    def by_length(of_last_token: torch.Tensor, beyond: float) -> torch.Tensor:
+        """[first token, length - 1]"""
+        return functional.pad(of_last_token, (0, longest - 1), value=beyond).unfold(0, longest, 1)
+
+    def best(scores: torch.Tensor, count: int) -> list[Span]:
+        found, spans = scores.flatten().topk(min(count, scores.numel())), []
+        for score, position in zip(found.values.tolist(), found.indices.tolist(), strict=True):
+            first, extra = divmod(position, longest)
+            if score > -torch.inf:
+                (start, _), (last_start, end) = window.offsets[[first, first + extra]].tolist()
+                spans.append(Span(score, start, _without_stray_marks(context, start, last_start, end)))
+        return spans
+
+    scores = starts[:, None] + by_length(ends, -torch.inf)
+    spans, apart = best(scores, n_best), list[Span]()
+    while len(apart) < places and (found := best(scores, 1)):
+        apart += found
+        overlapping = (offsets[:, :1] < found[0].end) & (by_length(offsets[:, 1], 0) > found[0].start)
+        scores = scores.masked_fill(overlapping, -torch.inf)
+    return WindowResult(window.question, spans, apart, logits[:, 0].sum().item())
 
 
 def _without_stray_marks(context: str, start: int, last_start: int, end: int) -> int:
@@ -57,3 +75,18 @@ def best_spans(results: Sequence[WindowResult], n_best: int) -> list[Span]:
     for span in sorted((span for result in results for span in result.spans), key=lambda span: -span.score):
         unique.setdefault((span.start, span.end), span)
     return list(unique.values())[:n_best]
+
+
+def best_places(results: Sequence[WindowResult], count: int) -> list[Span]:
+    """Over all of a question's windows, each span that overlaps no better one, best first."""
+    places: list[Span] = []
+    for span in sorted((span for result in results for span in result.places), key=lambda span: -span.score):
+        if len(places) < count and not any(map(span.overlaps, places)):
+            places.append(span)
+    return places
+
+
+def null_odds(results: Sequence[WindowResult]) -> float:
+    """By how much no answer outscores the best span. One window that is sure of an answer is enough."""
+    best = max((span.score for result in results for span in result.spans), default=-torch.inf)
+    return min(result.null_score for result in results) - best

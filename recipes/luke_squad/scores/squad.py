@@ -4,12 +4,7 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
-from itertools import groupby
-from statistics import fmean
-
-# The gold answers by question id. An unanswerable question has none.
-Gold = Mapping[str, list[str]]
+from functools import lru_cache
 
 WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 ARTICLES = re.compile(r"\b(a|an|the)\b")
@@ -23,8 +18,15 @@ MLQA_ARTICLES = {
     "vi": r"\b(cái|chiếc|của|là|những)\b",
     "zh": None,
 }
-# Characters that each count as a word. Japanese and Thai are not in MLQA, and follow its rule for Chinese.
-SINGLE = {"zh": "[\u4e00-\u9fa5]", "ja": "[\u3040-\u30ff\u4e00-\u9fa5]", "th": "[\u0e00-\u0e7f]"}
+# Characters that each count as a word. MLQA has only Chinese, and the others follow its rule.
+SINGLE = {
+    "zh": "[\u4e00-\u9fa5]",
+    "ja": "[\u3040-\u30ff\u4e00-\u9fa5]",
+    "th": "[\u0e00-\u0e7f]",
+    "lo": "[\u0e80-\u0eff]",
+    "my": "[\u1000-\u109f]",
+    "km": "[\u1780-\u17ff]",
+}
 
 
 def words(text: str, language: str | None = None) -> list[str]:
@@ -37,12 +39,17 @@ def words(text: str, language: str | None = None) -> list[str]:
     return (re.sub(SINGLE[language], r" \g<0> ", text) if language in SINGLE else text).split()
 
 
-def unspaced_language(gold: Gold) -> str | None:
-    """The language that most answers are in, if it is one without spaces."""
-    answers = [texts[0] for texts in gold.values() if texts]
-    counts = {code: sum(bool(re.search(pattern, text)) for text in answers) for code, pattern in SINGLE.items()}
+@lru_cache(maxsize=1)
+def unspaced_language(passage: str) -> str | None:
+    """The language without spaces whose characters outnumber the passage's other words, if there is one."""
+    if passage.isascii():
+        return None
+    counts = {code: len(re.findall(pattern, passage)) for code, pattern in SINGLE.items()}
     commonest = max(counts, key=counts.__getitem__)
-    return commonest if 2 * counts[commonest] > len(answers) else None
+    if commonest == "ja" and counts["zh"] > 0.9 * counts["ja"]:  # Chinese that quotes a Japanese name
+        commonest = "zh"
+    others = re.findall(r"[^\W\d]+", re.sub(SINGLE[commonest], " ", passage))
+    return commonest if counts[commonest] > len(others) else None
 
 
 def score_answer(
@@ -59,47 +66,3 @@ def score_answer(
         return 2 * (Counter(gold) & Counter(predicted)).total() / (len(gold) + len(predicted))
 
     return float(predicted in golds), max(map(f1, golds))
-
-
-def has_unanswerable(gold: Gold) -> bool:
-    return not all(gold.values())
-
-
-def score_predictions(gold: Gold, predictions: Mapping[str, str], language: str | None = None) -> dict[str, float]:
-    """In percent. A question without a prediction scores 0."""
-    version_2 = has_unanswerable(gold)
-    each = {
-        name: score_answer(predictions[name], answers, version_2=version_2, language=language)
-        if name in predictions
-        else (0.0, 0.0)
-        for name, answers in gold.items()
-    }
-    parts = {"": list(gold)}
-    if version_2:
-        parts["has_answer_"] = [name for name in gold if gold[name]]
-        parts["no_answer_"] = [name for name in gold if not gold[name]]
-
-    scores: dict[str, float] = {}
-    for prefix, names in parts.items():
-        if names:
-            scores[f"{prefix}exact_match"] = 100 * fmean(each[name][0] for name in names)
-            scores[f"{prefix}f1"] = 100 * fmean(each[name][1] for name in names)
-            scores[f"{prefix}samples"] = len(names)
-    return scores
-
-
-def best_threshold(
-    gold: Gold, spans: Mapping[str, str], null_odds: Mapping[str, float], language: str | None = None
-) -> dict[str, float]:
-    """The --no-answer-threshold with the best F1 on this data, given each question's best span."""
-
-    def f1(name: str, prediction: str) -> float:
-        return score_answer(prediction, gold[name], version_2=True, language=language)[1]
-
-    total = sum(f1(name, "") for name in gold)
-    best = total, min(null_odds.values()) - 1
-    for odds, names in groupby(sorted(gold, key=null_odds.__getitem__), key=null_odds.__getitem__):
-        total += sum(f1(name, spans[name]) - f1(name, "") for name in names)
-        if total > best[0]:
-            best = total, odds
-    return {"best_f1": 100 * best[0] / len(gold), "best_f1_threshold": best[1]}

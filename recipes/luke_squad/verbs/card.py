@@ -4,9 +4,10 @@ from pathlib import Path
 
 from tunebook import read_json
 from tunebook.sources import Source
-from tunebook.weights import Card, save_card
+from tunebook.weights import Card, TensorFiles, save_card
 
 from ..config import Config
+from ..model.candidates import CANDIDATES_FILE
 
 WITH_TUNEBOOK = """
 import tunebook
@@ -27,14 +28,19 @@ def write_card(folder: Path, source: Source, config: Config) -> None:
 
 
 def usage(card: Card) -> list[str]:
+    if "qa_outputs.weight" not in TensorFiles.of_model(card.folder).tensors:
+        return ["This model has no answer head. Give its folder as `--load` to train one."]
     if read_json(card.folder / "config.json")["model_type"] != "luke":
         windows = "tunebook cuts a long passage into windows, with the run's limits:"
-        return [windows, card.python(WITH_TUNEBOOK), "transformers loads it too:", card.python(WITH_TRANSFORMERS)]
-    mentions = "The run linked entities with a `--mention-candidates` file, which is not in this folder."
-    return [
-        "tunebook cuts a long passage into windows and finds its entities, with the run's limits:",
-        card.python(WITH_TUNEBOOK),
-        *([mentions] if card.setting("mention_candidates") else []),
-        "transformers loads the model too, but leaves the windows and the entities to you:",
-        card.python(WITH_TRANSFORMERS),
-    ]
+        loading = "transformers loads it too:"
+    else:
+        table = f" with `{CANDIDATES_FILE}`" * (card.folder / CANDIDATES_FILE).is_file()
+        windows = f"tunebook cuts a long passage into windows and finds its entities{table}, with the run's limits:"
+        loading = "transformers loads the model too, but leaves the windows and the entities to you:"
+    abstention = "The model always gives an answer."
+    if card.setting("squad_version") == "2.0":
+        abstention = (
+            "The model may give no answer: the prediction is empty when the score of the first token, in every window, "
+            f"beats the best span by more than {card.setting('no_answer_threshold'):g}."
+        )
+    return [windows, card.python(WITH_TUNEBOOK), abstention, loading, card.python(WITH_TRANSFORMERS)]

@@ -1,11 +1,10 @@
 """The `check` verb."""
 
-from apted import Config
-
 from tunebook import InputError
 from tunebook.data import check_records, collecting
 from tunebook.sources import resolve_source
 
+from ..config import Config
 from ..data import Windows, open_splits, open_windows
 from ..inputs.reader import open_unlabelled
 from ..model.pretrained import describe_pretrained
@@ -18,8 +17,13 @@ def run_check(config: Config) -> None:
         raise InputError("check needs --data-path, --eval-data-path, or --question and --context")
     pretrained = describe_pretrained(config, resolve_source(config, write_tiny, weights=False))
     if is_input:
-        check_records([Windows(open_unlabelled(config), pretrained, config, training=False)])
+        check_records([Windows(open_unlabelled(config, pretrained.fit(config)), pretrained, config, training=False)])
+    datasets = []
     if config.data_path and not is_input:
-        check_records([each for each in open_splits(config, pretrained) if each is not None])
+        datasets = [each for each in open_splits(config, pretrained) if each is not None]
     elif config.eval_data_path:
-        check_records([open_windows(config.eval_data_path, pretrained, config, training=False)])
+        datasets = [open_windows(config.eval_data_path, pretrained, config, training=False)]
+    for dataset in datasets:
+        dataset.log_long_answers(config.max_answer_length)
+    if datasets:
+        check_records(datasets)
