@@ -75,7 +75,7 @@ class Config(RunConfig):
     """Keep a pretrained entity table as it is."""
 
     max_answer_length: Annotated[int | None, UsedBy(*READING.verbs, "export"), Affects.ANSWERS, COMMON] = None
-    """The most tokens in a predicted answer (default: those of the longest training answer, and at least 30)."""
+    """The most tokens in a predicted answer (default: enough for every training answer)."""
     n_best: Annotated[int, ANSWERING] = 20
     """How many spans nbest.json lists for a question."""
     top_k: Annotated[int | None, ANSWERING] = None

@@ -65,9 +65,10 @@ class Windows:
         return not self._features.questions[self._windows[:, 0], 2].all()
 
     @property
-    def longest_answer(self) -> int:
-        """In tokens."""
-        return int((self._windows[:, 4] - self._windows[:, 3]).max(initial=0))
+    def answer_lengths(self) -> np.ndarray:
+        """In tokens, for each window that holds one."""
+        first, end = self._windows[self._windows[:, 3] >= 0, 3:].T
+        return end - first
 
     @cached_property
     def ids(self) -> list[str]:

@@ -25,11 +25,12 @@ from .model.candidates import IDENTITY_KEY
 from .model.loading import load_model
 from .model.pretrained import describe_pretrained
 from .model.tiny import write_tiny
+from .scores.decode import USUAL_LENGTH
 from .verbs import demo
 from .verbs.card import write_card
 
 ADAM_BETA1 = 0.9
-LEAST_ANSWER_LIMIT = 30  # as published
+RARE = 0.01  # of the training answers
 
 
 def train(config: Config) -> None:
@@ -91,10 +92,12 @@ def train(config: Config) -> None:
 
 def with_answers_of(dataset: Windows, config: Config, source: Source) -> Config:
     """The model may give any answer that it is taught: the longest, and none. What --load brought along gives way."""
-    limit = config.max_answer_length
-    if limit is None or (limit == source.trained_with("max_answer_length") and limit < dataset.longest_answer):
-        config = replace(config, max_answer_length=max(LEAST_ANSWER_LIMIT, dataset.longest_answer))
-        log.info("--max-answer-length is %d, which fits every training answer", config.max_answer_length)
+    limit, lengths = config.max_answer_length, dataset.answer_lengths
+    longest = int(lengths.max(initial=USUAL_LENGTH))
+    if limit is None or (limit == source.trained_with("max_answer_length") and (lengths > limit).any()):
+        are_long_ones_rare = 0 < (lengths > USUAL_LENGTH).sum() <= RARE * len(lengths)
+        config = replace(config, max_answer_length=None if are_long_ones_rare else longest)
+        log.info("answers may have %s tokens (--max-answer-length)", config.max_answer_length or "any number of")
     if config.squad_version in ("auto", source.trained_with("squad_version")) and dataset.has_unanswerable:
         config = replace(config, squad_version="2.0")
     return config

@@ -8,6 +8,10 @@ from torch.nn import functional
 
 from ..data import Window
 
+USUAL_LENGTH = 30  # tokens, the published limit
+# Without a limit, a longer span must win by this much. A narrow win joins one candidate's start to another's end.
+LONG_SPAN_MARGIN = 2.0
+
 
 @dataclass(frozen=True)
 class Span:
@@ -50,11 +54,15 @@ def decode_window(
         return spans
 
     scores = starts[:, None] + by_length(ends, -torch.inf)
+    if max_length is None:
+        scores[:, USUAL_LENGTH:] -= LONG_SPAN_MARGIN
     spans, apart = best(scores, n_best), list[Span]()
     while len(apart) < places and (found := best(scores, 1)):
         apart += found
-        overlapping = (offsets[:, :1] < found[0].end) & (by_length(offsets[:, 1], 0) > found[0].start)
-        scores = scores.masked_fill(overlapping, -torch.inf)
+        # With its neighbours: what is left of a longer form of the same answer is no other place.
+        taken = ((offsets[:, 0] < found[0].end) & (offsets[:, 1] > found[0].start)).float()
+        taken = functional.max_pool1d(taken[None], 3, stride=1, padding=1)[0]
+        scores = scores.masked_fill(by_length(taken, 0).cumsum(dim=1) > 0, -torch.inf)
     return WindowResult(window.question, spans, apart, logits[:, 0].sum().item())
 
 
