@@ -20,6 +20,7 @@ STORING = UsedBy(*ANSWERING.verbs, "export")
 @dataclass(frozen=True)
 class Config(RunConfig):
     USUAL_CHECKPOINTS = ("studio-ousia/luke-base", "studio-ousia/luke-large", "FacebookAI/roberta-base")
+    MODEL_TYPES = ("luke", "bert", "distilbert", "roberta", "xlm-roberta")
     RESULT_FILES = ("predictions.json", "nbest.json", "null_odds.json")
     SCORES: ClassVar = {"f1": "max", "exact_match": "max"}
     MICRO_BATCH_CAP = 16

@@ -53,7 +53,7 @@ def answers_of(luke, model, data, folder):
         "predict", "--load", model, "--data-path", write_lines(folder / "asked.jsonl", asked), "--save", folder / "cli"
     )
     from_python = [
-        each["prediction"] for each in tunebook.load(model, recipe="luke_squad", device="cpu").predict(asked)
+        each["prediction"] for each in tunebook.load(model, device="cpu").predict(asked)
     ]
     assert predictions(folder / "eval") == predictions(folder / "cli") == from_python
     return from_python
@@ -78,7 +78,7 @@ def test_the_labels_do_not_decide_whether_a_model_abstains_and_export_does(luke,
 def test_a_foreign_model_is_tried_on_questions_of_our_own(run, tmp_path, monkeypatch, odds, abstains):
     foreign = shutil.copytree(run / "export", tmp_path / "foreign", ignore=shutil.ignore_patterns("args.json"))
     monkeypatch.setattr(abstention, "null_odds", lambda windows: odds[windows[0].question % 2])
-    assert tunebook.load(foreign, recipe="luke_squad")._config.squad_version == ("2.0" if abstains else "auto")
+    assert tunebook.load(foreign)._config.squad_version == ("2.0" if abstains else "auto")
 
 
 @pytest.mark.scale

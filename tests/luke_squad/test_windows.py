@@ -51,19 +51,8 @@ def test_a_long_passage_gives_windows_without_an_answer_at_the_ratio(taught):
 
 def test_the_presets_state_a_ratio_which_an_earlier_run_does_not_take_on(luke, job, tmp_path):
     data = write_lines(tmp_path / "rows.jsonl", [PARTIES | {"answer": "Birch Inc"}])
-    flags = [
-        "--config",
-        "base",
-        *job,
-        "--data-path",
-        data,
-        "--seq-length",
-        128,
-        "--train-iters",
-        2,
-        "--save",
-        tmp_path / "run",
-    ]
+    flags = ["--config", "base", *job, "--data-path", data, "--seq-length", 128, "--train-iters", 2]
+    flags += ["--save", tmp_path / "run"]
     assert "2 windows without an answer are trained on" in luke("check", flags)
     luke(flags, "--negative-ratio", "None", "--stop-at-step", 1)
     edit_json(tmp_path / "run/args.json", lambda args: args["settings"].pop("negative_ratio"))
@@ -122,14 +111,6 @@ def test_a_huge_row_is_refused_before_it_is_tokenised(taught, field, size):
 def test_a_run_can_predict_its_longest_answer(luke, job, tmp_path, short_rows, limit):
     answer = "北京大学" * 4  # 48 bytes, and as many tokens
     rows = [{"question": "哪里", "context": f"在{answer}。", "answer": answer}, *[OSLO] * short_rows]
-    flags = [
-        *job,
-        "--data-path",
-        write_lines(tmp_path / "a.jsonl", rows),
-        "--train-iters",
-        1,
-        "--save",
-        tmp_path / "run",
-    ]
-    assert "cannot be predicted" not in luke(flags)
+    flags = ["--data-path", write_lines(tmp_path / "a.jsonl", rows), "--train-iters", 1, "--save", tmp_path / "run"]
+    assert "cannot be predicted" not in luke(job, flags)
     assert read_json(tmp_path / "run/export/args.json")["settings"]["max_answer_length"] == limit

@@ -105,7 +105,7 @@ def describe_pretrained(config: Config, source: Source) -> Pretrained:
     """Everything but the weights."""
     if archive.is_archive(source.folder):
         pretrained = _from_archive(config, source)
-    elif (model_type := read_config(source.folder, "luke", *ENCODERS)["model_type"]) == "luke":
+    elif (model_type := read_config(source.folder, *config.MODEL_TYPES)["model_type"]) == "luke":
         pretrained = _from_luke(config, source)
     elif model_type == "roberta" and not config.plain:
         pretrained = _from_roberta(config, source)
