@@ -52,9 +52,7 @@ def answers_of(luke, model, data, folder):
     luke(
         "predict", "--load", model, "--data-path", write_lines(folder / "asked.jsonl", asked), "--save", folder / "cli"
     )
-    from_python = [
-        each["prediction"] for each in tunebook.load(model, device="cpu").predict(asked)
-    ]
+    from_python = [each["prediction"] for each in tunebook.load(model, device="cpu").predict(asked)]
     assert predictions(folder / "eval") == predictions(folder / "cli") == from_python
     return from_python
 
