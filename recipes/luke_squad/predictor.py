@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunebook import InputError
-from tunebook.data import files_under, lower_keys, read_text
+from tunebook.data import files_under, lower_keys, read_text, table_rows
 from tunebook.sources import resolve_source
 
 from .config import Config
@@ -94,9 +94,7 @@ def _zipped(columns: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _rows(given: Any, title: Any) -> list[dict[str, Any]]:
-    if hasattr(given, "iloc") and hasattr(given, "columns"):  # A DataFrame iterates over its columns' names.
-        given = given.to_dict("records")
-    rows = [*given] if _is_several(given) else [given]
+    rows = [*table_rows(given)] if _is_several(given) else [given]
     if not all(isinstance(row, Mapping) for row in rows):
         raise InputError("predict takes a question and its `context`, or rows that each have both")
     return [_known({"title": title}) | _known(lower_keys(dict(row))) for row in rows]

@@ -17,6 +17,8 @@ from tests.helpers import ROOT
 RECIPES = ("glm4v_moe", "deepseek_ocr2", "luke_squad", "vision_petl")
 GONE = ("began_in_first_release", "check_data", "text_field", "Records")
 # Members and arguments that served only the recipes of version 0.1.0.
+# The changelog has a step for each.
+CHANGED_DEFAULTS = {"glm4v_moe": {"thinking"}, "luke_squad": {"max_question_length", "max_answer_length"}}
 GONE_MEMBERS = ("Run.evaluation_due", "Run.log_evaluation", "Run.choose_weights")
 GONE_ARGUMENTS = {"choose_validation": "grouped", "generate_and_score": "score_filter", "Batch": "ends_epoch"}
 
@@ -81,7 +83,7 @@ def test_every_released_setting_is_there_with_its_default(last_release, recipe):
     code = f"import dataclasses, json, {module} as m; print(json.dumps(dataclasses.asdict(m.Config())))"
     before, config = ask_release(last_release, code), importlib.import_module(module).Config()
     now = json.loads(json.dumps({name: getattr(config, name) for name in before}, default=vars))
-    assert now == before
+    assert {name for name in before if now[name] != before[name]} == CHANGED_DEFAULTS.get(recipe, set())
 
 
 def read_files(paths):

@@ -65,6 +65,7 @@ def question_reader(config: Config, need: Need, fit: Fit | None = None) -> Reade
         parse=parse,
         open=lambda path: flattened(open_rows(path, [*COLUMNS, *renamed], encoding=config.encoding), renamed),
         shares=lambda question: [question.context],
+        asks=lambda question: [[question.text, question.context]],
         purpose=digest(need, fit.key) if fit else need,
     )
 

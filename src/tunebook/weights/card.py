@@ -173,6 +173,8 @@ def add_run_scores(folder: Path, source: Source, config: ModelSettings) -> None:
         return
     args, scored, exported = (read_versioned(each / ARGS_FILE) for each in (run, run / "export", folder))
     are_same = all(scored.get(key) == exported.get(key) for key in ("identity", "exported_step", "eval_set"))
+    inherited = config.affecting(Affects.INHERITED)
+    are_same &= all(scored["settings"].get(name) == exported["settings"].get(name) for name in inherited)
     if not are_same or UNFINISHED in scored or not _was_evaluated(run, exported.get("exported_step")):
         return
     # Earlier versions scored the weights in memory.
