@@ -36,7 +36,7 @@ class Config(ImageSettings, PreferenceConfig):
     """Train LoRA adapters of this rank in the decoder, and nothing else unless --train-part names it; 0 for none."""
 
     lr: float = 5e-6
-    """The peak learning rate (default: 5e-6, and 2e-4 for LoRA)."""
+    """The peak learning rate (2e-4 for LoRA)."""
     router_aux_loss: Annotated[float, UsedBy("train"), Affects.WEIGHTS] = 0.0
     """The weight of DeepSeek's load-balancing loss. Their own training code uses 0.001."""
     attn_impl: Literal["eager", "sdpa"] = "sdpa"

@@ -35,7 +35,7 @@ class Config(ImageSettings, PreferenceConfig):
     system: Annotated[str | None, READING, Affects.INPUT, COMMON] = None
     """The system prompt of every row that has none of its own."""
     lr: float = 1e-5
-    """The peak learning rate (default: 1e-5, and 1e-4 for LoRA)."""
+    """The peak learning rate (1e-4 for LoRA)."""
     loss_type: Annotated[Literal["token", "sample"], UsedBy("train"), Affects.WEIGHTS] = "token"
     """Whether every supervised token weighs the same, or every sample. Preference pairs always weigh the same."""
     router_aux_loss: Annotated[float, UsedBy("train"), Affects.WEIGHTS] = 0.0

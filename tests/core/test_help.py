@@ -16,7 +16,7 @@ def flags_in(text):
 
 def test_help_has_headed_groups_readable_types_and_the_recipes_defaults():
     text = " ".join(help_of("deepseek_ocr2").split())
-    assert "optimizer: --lr NUMBER The peak learning rate. Default: 5e-06." in text
+    assert "optimizer: --lr NUMBER The peak learning rate (2e-4 for LoRA). Default: 5e-06." in text
     assert "--micro-batch-size N Samples per forward pass" in text and "--freeze-part TEXT ..." in text
     assert "--attn-impl eager|sdpa" in text and "{None}" not in text
     assert "--freeze-cfg.train-part.head" in flags_in(help_of("vision_petl", "compare"))
@@ -27,7 +27,7 @@ def test_help_has_headed_groups_readable_types_and_the_recipes_defaults():
     [
         ("train", "--lr --data-path --merge", "--question --world-size"),
         ("eval", "--eval-data-path --ep-size", "--lr --data-path --freeze-projector"),
-        ("predict", "--question --max-new-tokens", "--eval-data-path --seq-length"),
+        ("predict", "--question --max-new-tokens", "--eval-data-path --cut-long-samples"),
         ("export", "--merge --max-shard-gib", "--dtype --ep-size"),
         ("check", "--seq-length --max-pixels", "--save --epochs"),
         ("plan", "--world-size --recompute --data-path --eval-data-path", "--eval-interval --lr"),
@@ -43,7 +43,9 @@ def test_every_setting_is_explained_under_some_verb(recipe):
     main = importlib.import_module(f"tunebook.recipes.{recipe}.__main__")
     shown = {flag.partition(".")[0] for verb in main.VERBS for flag in flags_in(help_of(recipe, verb))}
     settings = {
-        "--" + name.replace("_", "-") for name in vars(main.Config()) if not name.startswith(("more_", "undecided"))
+        "--" + name.replace("_", "-")
+        for name in vars(main.Config())
+        if not name.startswith(("more_", "undecided", "left_to_data"))
     }
     assert settings - shown == ({"--data-dir"} if recipe == "luke_squad" else set())
 

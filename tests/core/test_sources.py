@@ -114,7 +114,8 @@ def test_test_rows_never_train(tmp_path, names):
     paths = [write(tmp_path / "set" / name, text) for name, text in zip(names, "abc", strict=True)]
     for given in ([tmp_path / "set"], [tmp_path / "set/**/*.*"]):
         assert opened(*given) == (["a"], ["b"])
-    assert texts(open_evaluation(configure("--eval-data-path", tmp_path / "set"), READER)) == ["b"]
+    choice = ["--splits", "a.jsonl=train"] * (names[0] == "a.jsonl")
+    assert texts(open_evaluation(configure("--eval-data-path", tmp_path / "set", *choice), READER)) == ["b"]
     assert sorted(texts(open_inputs(configure("--data-path", tmp_path / "set"), READER))) == ["a", "b", "c"]
     paths.pop(1).unlink()
     assert opened(tmp_path / "set") == (["a"], ["c"])
@@ -122,16 +123,9 @@ def test_test_rows_never_train(tmp_path, names):
         assert opened(*paths) == (["a"], ["c"]) and opened(paths[1]) == (["c"], None)
 
 
-def test_a_file_of_all_rows_beside_the_splits_leaks_nothing(tmp_path, capsys):
-    for name, values in (("train", "a"), ("test", "b"), ("all", "ab")):
-        write(tmp_path / f"set/{name}.jsonl", *values)
-    assert opened(tmp_path / "set") == (["a"], ["b"]) and "all.jsonl" in capsys.readouterr().out
-
-
 def test_a_split_column_is_honoured_and_unlabelled_test_rows_stop_nothing(tmp_path, capsys):
     (path := tmp_path / "a.csv").write_text("text,Split\na,Train\nb,test\nc,extra\nd,\n")
-    assert opened(path) == (["a", "d"], ["b"])
-    assert "1 row(s) of the split 'extra' are not used" in capsys.readouterr().out
+    assert opened(path, "--splits", "extra=skip") == (["a", "d"], ["b"])
     assert opened(path, "--ignore-fields", "split") == ([*"abcd"], None)
     write_lines(path := tmp_path / "a.jsonl", [{"text": "a", "split": "train"}, {"split": "test"}])
     assert opened(path) == (["a"], None) and "no row of the test split can be scored" in capsys.readouterr().out

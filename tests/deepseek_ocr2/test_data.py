@@ -100,10 +100,13 @@ def test_markup_is_tokens_and_control_tokens_are_text(tmp_path):
 def test_cutting_is_noted_and_never_reaches_the_image(tmp_path):
     noise(tmp_path / "a.png", 50, 40)
     data = write_lines(tmp_path / "rows.jsonl", [{"image": "a.png", "text": "x" * 50}])
-    _, sample = load(data, seq_length=160)
+    _, sample = load(data, seq_length=160, cut_long_samples=True)
     assert (sample.tokens, sample.count, sample.cut_tokens) == (160, 4, 47) and sample.notes
     with pytest.raises(InputError, match=r"line 1: its image and prompt take 156 tokens"):
-        load(data, seq_length=156)
+        load(data, seq_length=156, cut_long_samples=True)
+    with pytest.raises(InputError, match=r"line 1: it needs 207 tokens, and --seq-length is 206"):
+        load(data, seq_length=206)
+    assert load(data, seq_length=207)[1].tokens == 207
 
 
 def test_a_folder_names_its_gaps(ocr, base, tmp_path):

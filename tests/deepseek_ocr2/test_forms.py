@@ -169,7 +169,7 @@ def test_check_says_what_it_leaves_out_and_what_cannot_fit(ocr, base, tmp_path):
         *("--eval-data-path", write_lines(tmp_path / "b.jsonl", held_out)),
     )
     assert "in so many rows: angle (2). " in printed and "1 row(s) have an empty text" in printed
-    assert "1 row(s) have an HTML head" in printed and "2 evaluation row(s) share an image" in printed
+    assert "1 row(s) have an HTML head" in printed and "2 training row(s) are left out" in printed
     assert "1 row(s) have control characters" in printed
     assert printed.count("--max-new-tokens 4") == 1 and "1 time(s), a sample has a text of more tokens" in printed
 

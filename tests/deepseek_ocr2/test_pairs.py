@@ -20,7 +20,17 @@ def test_the_models_own_readings_are_rejected_and_dpo_trains_on_them(ocr, job, b
     rows = read_lines(tmp_path / "pairs/pairs.jsonl")
     assert [row["rejected"] for row in rows] == predictions(tmp_path / "read")
     assert [row["text"] for row in rows] == [row["text"] for row in read_lines(pages)]
-    printed = ocr(job, "--data-path", tmp_path / "pairs/pairs.jsonl", "--objective", "dpo", "--save", tmp_path / "run")
+    printed = ocr(
+        job,
+        "--data-path",
+        tmp_path / "pairs/pairs.jsonl",
+        "--objective",
+        "dpo",
+        "--sft-weight",
+        0,
+        "--save",
+        tmp_path / "run",
+    )
     assert "not used" not in printed and steps(tmp_path / "run")[0] == pytest.approx(math.log(2), abs=1e-5)
 
 

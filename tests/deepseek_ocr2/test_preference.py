@@ -63,7 +63,10 @@ def test_every_gradient_of_a_later_step_is_that_of_two_stock_models(ocr, paired,
 
 
 def test_two_resumed_ranks_train_as_one_process_does(ocr, paired, tmp_path):
-    variants = {"full": [*DPO, "--router-aux-loss", 0.1], "qlora": ["--objective", "dpo", "--config", "qlora"]}
+    variants = {
+        "full": [*DPO, "--router-aux-loss", 0.1],
+        "qlora": ["--objective", "dpo", "--sft-weight", 0, "--config", "qlora"],
+    }
     lines = []
     for name, flags in variants.items():
         flags += ["--dtype", "fp32"]

@@ -8,7 +8,8 @@ from tunebook.recipes.glm4v_moe.inputs.reader import make_reader
 
 
 def conversations(path, processor, config, *, training=True, labelled=True):
-    config = replace(config, data_path=path)
+    """In the stock template's own mode, unless the config has one."""
+    config = replace(config, data_path=path, thinking=config.thinking is not False)
     return Conversations(
         open_inputs(config, make_reader(config, labelled=labelled, training=training)),
         processor,

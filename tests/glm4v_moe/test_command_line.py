@@ -205,7 +205,7 @@ def test_two_nodes_form_one_job_under_modelarts_variables(glm, job, plain, tmp_p
     [
         (["--seed", 1], "--seed was 42 and is now 1"),
         (["--global-batch-size", 2], "--global-batch-size was 4 and is now 2"),
-        (["--no-freeze-projector"], "it trained other parameters"),
+        (["--no-freeze-projector", "--train-iters", 6], "it trained other parameters"),
         (["--train-iters", 3], "already at step 5"),
     ],
 )
@@ -256,7 +256,7 @@ def test_a_failing_evaluation_does_not_cost_the_checkpoint(glm, job, plain, chat
     picture, row = tmp_path / "0-0.png", read_lines(chats)[0]
     picture.write_text("no image")
     flags = [*job, "--eval-data-path", write_lines(tmp_path / "rows.jsonl", [row]), "--no-eval-first"]
-    flags += ["--eval-interval", 2, "--save-interval", 2, "--save", tmp_path / "run"]
+    flags += ["--allow-overlap", "--eval-interval", 2, "--save-interval", 2, "--save", tmp_path / "run"]
     assert "0-0.png is broken" in glm.refuses(flags)
     shutil.copy(chats.parent / picture.name, picture)
     assert "resuming after step 2" in glm(flags)

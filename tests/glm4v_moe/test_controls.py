@@ -92,7 +92,7 @@ def test_a_control_without_an_effect_is_refused(glm, job, tmp_path, flags, cause
 def test_an_adapter_keeps_its_targets_and_its_scale(glm, lora, tmp_path):
     glm(lora, "--lora-targets", "attention")
     assert "--use-rslora was false" in glm.refuses(lora, "--lora-targets", "attention", "--use-rslora")
-    assert "trained other parameters" in glm.refuses(lora, "--lora-targets", "mlp")
+    assert "trained other parameters" in glm.refuses(lora, "--lora-targets", "mlp", "--train-iters", 9)
     further = [*lora, "--load", tmp_path / "run", "--save", tmp_path / "further"]
     assert "other targets" in glm.refuses(further, "--lora-targets", "mlp")
     assert "without rsLoRA" in glm.refuses(further, "--use-rslora")

@@ -56,7 +56,7 @@ def shown(processor, folder):
 
     def show(given, labelled=True, **settings):
         path = write_lines(folder / "rows.jsonl", [given])
-        dataset = conversations(path, processor, Config(**{"thinking": True} | settings), labelled=labelled)
+        dataset = conversations(path, processor, Config(**settings), labelled=labelled)
         text = dataset.show(dataset.load(0, 0)).removeprefix("[gMASK]<sop>")
         return re.sub(r"<\|begin_of_image\|><\|image\|>x(\d+)<\|end_of_image\|>", r"[\1]", text)
 

@@ -82,7 +82,7 @@ def test_published_renderings_and_their_supervised_spans(name, processor, real_d
 
 def test_tokens_pixels_and_positions_are_the_stock_ones(base, chats):
     model, processor = stock.load(base)
-    dataset = conversations(chats, processor, Config(thinking=True))
+    dataset = conversations(chats, processor, Config())
     for index, row in enumerate(read_lines(chats)):
         sample, expected = dataset.load(index, 0), stock.inputs(processor, row, chats.parent)
         assert torch.equal(sample.input_ids, expected["input_ids"][0])
@@ -214,7 +214,7 @@ def test_check_reports_every_bad_row_and_the_overlap(glm, base, tmp_path):
     for expected in (
         "line 2",
         "line 4",
-        "line 3: it needs 124 tokens, and --seq-length is 50",
+        "line 3: it needs 115 tokens, and --seq-length is 50",
         "every row of",
         "<think></think>\n⟦Yes<|user|>⟧",
     ):

@@ -44,6 +44,7 @@ def test_the_preset_rehearses_on_the_dense_tiny_model(glm, chats, tmp_path):
         112 * 112,
         "--min-pixels",
         28 * 28,
+        "--thinking",
         "--save",
         tmp_path,
     )

@@ -33,14 +33,16 @@ def mined(glm, mining, tmp_path_factory):
 
 
 def test_without_draws_the_stock_models_answer_is_rejected(glm, mining, base, chats, tmp_path):
-    glm(mining, "--draws", 0, "--save", tmp_path)
+    glm(mining, "--draws", 0, "--thinking", "--save", tmp_path)
     (model, processor), rows = stock.load(base), read_lines(chats)
     found = [row["rejected"][0]["content"] for row in read_lines(tmp_path / "pairs.jsonl")]
     assert found == [stock.answer(model, processor, row, chats.parent, 6) for row in rows]
 
 
 def test_dpo_trains_on_the_file(glm, job, mined, tmp_path):
-    printed = glm(job, "--data-path", mined, "--objective", "dpo", "--train-iters", 1, "--save", tmp_path)
+    printed = glm(
+        job, "--data-path", mined, "--objective", "dpo", "--sft-weight", 0, "--train-iters", 1, "--save", tmp_path
+    )
     assert "not used" not in printed and steps(tmp_path) == pytest.approx([math.log(2)], abs=1e-5)
 
 

@@ -126,7 +126,19 @@ def test_a_resumed_run_keeps_its_first_reference(glm, paired, runs, tmp_path, st
 
 
 def test_a_loaded_run_is_the_reference_of_the_next(glm, paired, runs, tmp_path):
-    glm(paired, "--objective", "dpo", "--load", runs / "qlora", "--train-iters", 1, "--save", tmp_path)
+    glm(
+        paired,
+        "--objective",
+        "dpo",
+        "--sft-weight",
+        0,
+        "--load",
+        runs / "qlora",
+        "--train-iters",
+        1,
+        "--save",
+        tmp_path,
+    )
     assert steps(tmp_path) == pytest.approx([math.log(2)], abs=1e-5)
 
 

@@ -203,6 +203,7 @@ def test_a_remote_adapter_is_judged_by_its_base_and_not_by_a_config_beside_it(gl
         "nf4",
         "--eval-data-path",
         chats,
+        "--thinking",
         "--max-new-tokens",
         1,
         "--save",

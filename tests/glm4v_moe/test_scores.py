@@ -36,7 +36,7 @@ def test_each_source_is_scored_under_its_name(glm, base, tmp_path, monkeypatch):
         return [Generated(encoder.encode(text.partition("<|assistant|>")[0]), True) for text in texts]
 
     def scores(*flags):
-        glm("eval", "--load", base, "--eval-data-path", *flags, "--save", tmp_path / "out")
+        glm("eval", "--load", base, "--thinking", "--eval-data-path", *flags, "--save", tmp_path / "out")
         return read_json(tmp_path / "out/eval.json")
 
     monkeypatch.setattr(evaluate, "generate", repeat_the_question)

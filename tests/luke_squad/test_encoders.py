@@ -91,7 +91,8 @@ def test_an_encoder_trains_resumes_and_exports_as_itself(luke, job, encoder, voy
         "--no-eval-first",
         *["--plain"] * (kind == "roberta"),
     ]
-    assert "warning" not in luke(flags, "--max-answer-length", 60, "--save", tmp_path / "run")
+    printed = luke(flags, "--max-answer-length", 60, "--save", tmp_path / "run")
+    assert printed.count("warning") == printed.count("row(s) are trained on") == 1
     other = [*flags, "--micro-batch-size", 2, "--recompute", "--save", tmp_path / "other"]
     luke(other, "--stop-at-step", 2)
     luke(other)

@@ -110,6 +110,7 @@ def test_loss_and_gradients_are_the_stock_models(tiny, calls, tmp_path, monkeypa
 def test_training_and_generation_match_the_plain_path(tiny, calls, tmp_path, flags, tolerance):
     recipe, job = tiny
     flags = [*job, *flags, "--eval-data-path", job[3], "--max-new-tokens", 4, "--no-eval-first"]
+    flags += ["--thinking"] * (recipe.name == "glm4v_moe")
     recipe(flags, "--no-fused-ops", "--save", tmp_path / "plain")
     assert not calls
     assert "not fusing" not in recipe(flags, "--save", tmp_path / "fused")

@@ -92,7 +92,15 @@ def test_a_signal_in_the_export_leaves_the_last_checkpoint_in_the_bucket(glm, tm
 def test_a_broken_evaluation_picture_costs_no_step(petl, tmp_path):
     held_out = shutil.copytree(petl.data.parent, tmp_path / "held-out")
     truncate(held_out / "3.png")
-    printed = petl(tmp_path / "run", "--eval-data-path", held_out / petl.data.name, "--eval-interval", 4, status=2)
+    printed = petl(
+        tmp_path / "run",
+        "--eval-data-path",
+        held_out / petl.data.name,
+        "--eval-interval",
+        4,
+        "--allow-overlap",
+        status=2,
+    )
     assert "3.png is broken" in printed and "Step 4 is saved" in printed and saved_steps(tmp_path / "run") == [4]
 
 

@@ -32,7 +32,9 @@ def test_each_source_has_the_loss_and_the_scores_that_it_has_alone(jobs, tmp_pat
         [*steps(tmp_path / "joined"), *steps(tmp_path / "alone")], abs=1e-5
     )
     for prefix, run in (("", "joined"), ("b/", "alone")):
-        expected = figures(tmp_path / run, intervals=False)
+        expected = {
+            key: value for key, value in figures(tmp_path / run, intervals=False).items() if key != "trained_on"
+        }
         assert {key: scores[prefix + key] for key in expected} == pytest.approx(expected, abs=1e-5)
 
 

@@ -27,7 +27,7 @@ def test_the_only_path_in_an_export_is_an_adapters_base(jobs, tmp_path, monkeypa
     flags = [*job.scored, "--train-iters", 2, "--data-dir", job.data.parent, "--pre-command", "true PRIVATE"]
     flags += ["--lora-rank", 2, "--system", "In confidence"] * (name == "glm4v_moe")
     job(run, flags, "--stop-at-step", 1)
-    job(run, flags, "--eval-data-path", shutil.copy(job.data, job.data.with_name("other.jsonl")))
+    job(run, flags, "--allow-overlap", "--eval-data-path", shutil.copy(job.data, job.data.with_name("other.jsonl")))
     folders = [run / "export"]
     for number, options in enumerate(EXPORTS[name]):
         folders.append(tmp_path / str(number))

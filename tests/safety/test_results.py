@@ -205,7 +205,9 @@ def test_train_from_python(data, tmp_path, capsys, monkeypatch):
     (copy / "config.py").write_text(config.replace("    top_k:", "    mine: int = 0\n    top_k:"))
     file = str(data["vision_petl"])
     settings = {"load": "tiny", "data_path": file, "eval_data_path": [file], "train_iters": 2, "device": "cpu"}
-    result = tunebook.train("mine", **settings, method=("lora:2",), augment=False, save="a run", num_workers=0)
+    result = tunebook.train(
+        "mine", **settings, method=("lora:2",), augment=False, save="a run", num_workers=0, allow_overlap=True
+    )
     stored = read_json(tmp_path / "a run/eval.json")
     assert (result.folder, result.intervals, result.scores) == (tmp_path / "a run", stored.pop("intervals"), stored)
     assert "step 2/2" in capsys.readouterr().out
@@ -213,6 +215,7 @@ def test_train_from_python(data, tmp_path, capsys, monkeypatch):
     Recipe("vision_petl")(
         [f"--{name}={file if 'data' in name else value}" for name, value in settings.items()],
         "--no-augment",
+        "--allow-overlap",
         "--method",
         "lora:2",
         "--lr",

@@ -113,7 +113,7 @@ def _plan(media: Media, sampling: FrameSampling) -> tuple[tuple[int, int], list[
             raise BadRow(f"the video {_name(media)} has frames of more than the limit of {MAX_FRAME_PIXELS:,} pixels")
         # Headers often misstate the count. Packets that an edit list discards give no frame.
         packets = [(each.pts, each.duration) for each in container.demux(stream) if each.size and not each.is_discard]
-        if not packets:
+        if not (packets and stream.width and stream.height):
             raise BadRow(f"the video {_name(media)} is broken: it has no frames")
         return (stream.width, stream.height), *_choose(stream, packets, sampling)
 

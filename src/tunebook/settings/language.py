@@ -131,7 +131,7 @@ class PreferenceSettings(SamplingSettings):
     simpo_gamma: float = 0.5
     """The margin that simpo aims to exceed."""
     sft_weight: float = 0.0
-    """Add this much of the chosen answer's loss per token, which keeps that answer likely (default: 1 for dpo)."""
+    """Add this much of the chosen answer's loss per token, which keeps that answer likely (1 for dpo)."""
     draws: Annotated[int, UsedBy("pairs"), Affects.OUTPUTS, COMMON] = 4
     """Answers to sample for each row besides the likeliest one, at --temperature or else at 1."""
 
@@ -173,7 +173,7 @@ class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
     eval_generate: Annotated[int | None, TRAINING, Affects.SCORES] = None
     """During training, generate for only this many evaluation samples, always the same. The loss covers all."""
     seq_length: Annotated[int, READING, Affects.WEIGHTS | Affects.OUTPUTS, COMMON] = 4096
-    """The most tokens in a training sample. A row that cannot be made to fit is a bad row."""
+    """The most tokens in a training sample; a longer one is a bad row. Above 32768, any row may have more text."""
     cut_long_samples: Annotated[bool, UsedBy("train", "check", "plan"), Affects.WEIGHTS | Affects.OUTPUTS] = field(
         default=False, kw_only=True
     )
