@@ -16,7 +16,7 @@ def runs(ocr, job, pages, tmp_path_factory):
     tiled, plain = (row | {"image": str(pages.parent / row["image"])} for row in read_lines(pages)[:2])
     flags = ["--data-path", write_lines(folder / "rows.jsonl", [*words[:3], tiled, plain, *words[3:]])]
     flags += ["--eval-data-path", write_lines(folder / "words.jsonl", words[:3])]
-    flags += [write_lines(folder / "scans.jsonl", [tiled]), "--eval-batch-size", 1]
+    flags += [write_lines(folder / "scans.jsonl", [tiled]), "--eval-batch-size", 1, "--allow-overlap"]
     ocr(job, flags, "--save", folder / "one")
     line = [job, flags, "--save", folder / "two"]
     ocr.on_ranks(2, [*line, "--stop-at-step", 1], line)

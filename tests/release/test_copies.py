@@ -21,7 +21,7 @@ from tunebook import Affects
 from tunebook.cli.finding import import_recipe
 
 OWN_FLAGS = {
-    "glm4v_moe": ["--max-new-tokens", 4, "--lora-rank", 2],
+    "glm4v_moe": ["--max-new-tokens", 4, "--lora-rank", 2, "--thinking"],
     "deepseek_ocr2": ["--max-new-tokens", 4, "--lora-rank", 2, "--cache-vision"],
     "luke_squad": [],
     "vision_petl": ["--method", "lora"],
@@ -55,5 +55,5 @@ def test_a_released_recipe_trains_as_todays_does(last_release, data, tmp_path, m
     assert predictions(tmp_path / "out") == predictions(tmp_path / "today")
 
     other = write_lines(data[name].with_name(f"fewer-{name}.jsonl"), read_lines(data[name])[:4])
-    assert main(command_line([flags, "run", "--eval-data-path", other])) == 0
+    assert main(command_line([flags, "run", "--eval-data-path", other, "--allow-overlap"])) == 0
     assert read_json(tmp_path / "run/args.json")["eval_set"] == 1
