@@ -19,7 +19,7 @@ from tunebook.core.files import digest, new_file
 from tunebook.data.fields import Fields, LeftOut
 from tunebook.data.images import Media, MissingMedia, file_of, media_digest, noting_media_files
 from tunebook.data.reader import Reader
-from tunebook.data.rows import Rows
+from tunebook.data.rows import Rows, as_text
 from tunebook.data.splits import split_of
 from tunebook.hardware import ranks
 from tunebook.settings.common import DataSettings
@@ -81,6 +81,13 @@ def take_split(fields: Fields) -> str | None:
     return None
 
 
+def take_group(fields: Fields) -> list[str]:
+    """The user's own group, such as a patient, as something that its rows share. Spreadsheets write 12 as 12.0."""
+    value = fields.pop("group", None)
+    name = "" if value is None else as_text(value, "the group").strip().removesuffix(".0")
+    return [f"\0group {name}"] if name else []
+
+
 def survey_rows(
     rows: Rows, fields_of: Callable[[int], Fields], reader: Reader[Any], config: DataSettings, *, for_split: bool
 ) -> Survey:
@@ -110,6 +117,7 @@ def _survey_share(rows: Rows, fields_of: Callable[[int], Fields], reader: Reader
                     survey.splits.setdefault(split, array("q")).append(index)
                 record = reader.parse(fields)
                 fields.pop("id", None)
+                group = take_group(fields)
             except LeftOut as reason:
                 survey.left_out.append(index)
                 survey.notes[f"are left out: {reason}"] += 1
@@ -125,7 +133,7 @@ def _survey_share(rows: Rows, fields_of: Callable[[int], Fields], reader: Reader
                     survey.note_setting(name, value, index)
                 if for_split:
                     survey.shares.extend(
-                        each for shared in reader.shares(record) for each in (index, share_key(shared))
+                        each for shared in (*reader.shares(record), *group) for each in (index, share_key(shared))
                     )
                     survey.strata.setdefault(reader.stratum(record) if reader.stratum else "", array("q")).append(index)
     survey.files = {str(path): _state(path) for path in files}
