@@ -1,6 +1,6 @@
 """--val-ratio: splits off validation data, keeping together the rows that share something."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -8,20 +8,37 @@ import torch
 
 from tunebook.core.errors import log
 from tunebook.core.seeds import seeded
+from tunebook.data.near_duplicates import group_images
 from tunebook.data.selection import Selection
 
 SEED = 42  # not --seed, so that runs with different seeds are scored on the same rows
+MOST_DOCUMENTS = 3  # A page that is in more is a cover or a standard text, and does not make them one document.
 
 
-def choose_validation(records: Selection[Any], ratio: float, seed: int = SEED) -> list[int]:
-    """Indices of about `ratio` of each class, or without classes of each source. Each keeps something to train on."""
-    strata, leaders = _strata_and_leaders(records)
+def choose_validation(
+    records: Selection[Any], ratio: float, seed: int = SEED, *, near_duplicates: bool = True
+) -> list[int]:
+    """Indices of about `ratio` of each class, or without classes of each source. Each keeps something to train on.
+
+    Rows stay together if they share an image, a passage or their `group`, or have copies of one image. Every rank must
+    call this.
+    """
+    strata, leaders = _strata_and_leaders(records, near_duplicates)
     groups: dict[int, list[int]] = defaultdict(list)
     for index, leader in enumerate(leaders):
         groups[leader].append(index)
     by_stratum: dict[str, list[list[int]]] = defaultdict(list)
     for leader, members in groups.items():
         by_stratum[strata[leader]].append(members)
+
+    left = Counter(strata)
+
+    def take(members: list[int]) -> bool:
+        """Unless that would leave a class without training rows. A group may hold several classes."""
+        own = Counter(strata[index] for index in members)
+        if is_spare := all(count < left[name] for name, count in own.items()):
+            left.subtract(own)
+        return is_spare
 
     chosen: list[int] = []
     for name, candidates in by_stratum.items():
@@ -30,20 +47,22 @@ def choose_validation(records: Selection[Any], ratio: float, seed: int = SEED) -
             order = torch.randperm(len(candidates)).tolist()
         for position in order:
             # A group that would overshoot by more than is lacking waits for a smaller one.
-            if len(taken) < len(candidates) - 1 and len(candidates[position]) < 2 * wanted:
-                taken.append(candidates[position])
-                wanted -= len(taken[-1])
-        taken = taken or sorted(candidates, key=len)[: len(candidates) > 1]
+            members = candidates[position]
+            if len(taken) < len(candidates) - 1 and len(members) < 2 * wanted and take(members):
+                taken.append(members)
+                wanted -= len(members)
+        if not taken and len(candidates) > 1:
+            taken = [next(filter(take, sorted(candidates, key=len)), [])]
         chosen += [index for members in taken for index in members]
     if len(groups) < len(records):
-        log.info("the %d rows form %d groups that share no image, document or passage", len(records), len(groups))
+        log.info(
+            "the %d rows form %d groups that share no image, document, passage or `group`", len(records), len(groups)
+        )
     return sorted(chosen)
 
 
-def _strata_and_leaders(records: Selection[Any]) -> tuple[list[str], list[int]]:
+def _strata_and_leaders(records: Selection[Any], near_duplicates: bool) -> tuple[list[str], list[int]]:
     """For each record: its stratum, and the first record of its group."""
-    from scipy.sparse import coo_array, csgraph
-
     strata, holdings = [""] * len(records), []
     start = 0
     for share in records.shares:
@@ -56,9 +75,28 @@ def _strata_and_leaders(records: Selection[Any]) -> tuple[list[str], list[int]]:
         pairs = np.array(file.survey.shares, dtype=np.int64).reshape(-1, 2)
         pairs[:, 0] = indices[pairs[:, 0]]
         holdings.append(pairs[pairs[:, 0] >= 0])
-    holders, keys = np.concatenate(holdings).T
+    pairs = np.concatenate(holdings)
+    leaders = _leaders(pairs, len(records))
+    if near_duplicates:
+        leaders = _leaders(np.concatenate([pairs, _copies(records, leaders)]), len(records))
+    return strata, leaders.tolist()
+
+
+def _copies(records: Selection[Any], leaders: np.ndarray) -> np.ndarray:
+    """Pairs of a record and its image's group. Those are negative, and so differ from the survey's keys."""
+    images = group_images(records)
+    pages = np.unique(np.stack([images.groups, leaders[images.rows]])[:, images.is_page], axis=1)[0]
+    is_standard = np.isin(images.groups, np.flatnonzero(np.bincount(pages) > MOST_DOCUMENTS))
+    return np.stack([images.rows, -1 - images.groups], axis=1)[~is_standard]
+
+
+def _leaders(pairs: np.ndarray, count: int) -> np.ndarray:
+    """From pairs of a record and something that it holds, to the first record that each is connected with."""
+    from scipy.sparse import coo_array, csgraph
+
+    holders, keys = pairs.T
     _, firsts, numbers = np.unique(keys, return_index=True, return_inverse=True)
     holders = holders.astype(np.int32)  # csgraph takes no wider indices.
-    links = coo_array((np.ones(len(keys)), (holders, holders[firsts][numbers])), shape=(len(records),) * 2)
+    links = coo_array((np.ones(len(keys)), (holders, holders[firsts][numbers])), shape=(count, count))
     groups = csgraph.connected_components(links, directed=False)[1]
-    return strata, np.unique(groups, return_index=True)[1][groups].tolist()
+    return np.unique(groups, return_index=True)[1][groups]
