@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from tunebook import COMMON, Affects, InputError, RunConfig, UsedBy, log
 
-DEFAULT_EPOCHS = 10
+DEFAULT_EPOCHS, LEAST_DEFAULT_STEPS = 10, 50
+NONE_OF_THESE = "none of these"
 TRAINING = UsedBy("train")
 RUNNING = UsedBy("train", "eval", "predict")
 AUGMENTING = UsedBy("train", "check")
@@ -48,11 +49,13 @@ class Config(RunConfig):
     """Freezing by backbone and head, on top of the method's own choice. Training wins over freezing."""
 
     lr: float | None = None  # type: ignore[assignment]
-    """The peak learning rate (default: the method's own; the lowest, if there are several)."""
+    """The peak learning rate (default: the method's own, or the lowest of several; for `linear`, as --head-lr)."""
     head_lr: Annotated[float | None, TRAINING, Affects.WEIGHTS] = None
-    """The classifier's peak learning rate (default: --lr for `linear`, else 0.001)."""
+    """The classifier's peak learning rate (default: by the size of the features; for `linear`, --lr if given)."""
+    fit_head: Annotated[bool, TRAINING, Affects.WEIGHTS] = True
+    """Start a new head from a logistic regression on the features, and not from zero."""
     epochs: float | None = None
-    """Passes over the data, such as 3 or 0.5, when --train-iters is not given (default: 10)."""
+    """Passes over the data, such as 3 or 0.5, when --train-iters is not given (default: 10, or 50 steps if more)."""
     global_batch_size: int = 32
     """Samples per optimizer step, over all ranks."""
     eval_batch_size: int = 32
@@ -62,7 +65,7 @@ class Config(RunConfig):
     attn_impl: Annotated[Literal["eager", "sdpa"], RUNNING, Affects.JOB] = "sdpa"
     """The attention kernel."""
     augment: Annotated[bool, AUGMENTING, Affects.WEIGHTS] = True
-    """Crop and mirror training images at random."""
+    """Let --crop-scale and --mirror change the training images."""
     eval_each_epoch: Annotated[bool, TRAINING] = True
     """Evaluate after every epoch, not only the last."""
     eval_first: bool = False
@@ -89,13 +92,13 @@ class Config(RunConfig):
 
     image_size: Annotated[int | None, READING, Affects.INPUT, COMMON] = None
     """The side of the square that the model sees, in pixels (default: the backbone's own)."""
-    whole_image: Annotated[bool, READING, Affects.INPUT, COMMON] = False
-    """Squeeze the whole image into the square, and crop nothing."""
-    mirror: Annotated[bool, AUGMENTING, Affects.INPUT, COMMON] = True
-    """Mirror half of the training images. Turn it off if left and right matter."""
+    whole_image: Annotated[bool, READING, Affects.INPUT, COMMON] = True
+    """Squeeze the whole image into the square. Without it, most backbones crop the centre."""
+    mirror: Annotated[bool, AUGMENTING, Affects.INPUT, COMMON] = False
+    """Mirror half of the training images, if left and right do not matter."""
     crop_scale: Annotated[tuple[float, ...], AUGMENTING, Affects.INPUT] = ()
     """The least share of a training image's area that a random crop keeps, and optionally the most. 1 turns the
-    crops off (default: 0.5; with --whole-image, 1)."""
+    crops off (default: 1; with --no-whole-image, 0.5)."""
 
     multi_label: Annotated[bool, READING, Affects.INPUT, COMMON] = False
     """An image has any number of classes, and the model says yes or no to each."""
@@ -103,6 +106,12 @@ class Config(RunConfig):
     """With --multi-label, the least probability at which a class is predicted."""
     thresholds: Annotated[Path | None, UsedBy("eval", "predict")] = None
     """A JSON file with a threshold for each class, such as an evaluation's per_class.json."""
+    reject: Annotated[bool, READING, Affects.ANSWERS, COMMON] = False
+    """Answer "none of these" below the confidence that 95% of the right answers on the validation data reach."""
+    reject_threshold: Annotated[float | None, RUNNING, Affects.ANSWERS] = None
+    """With --reject, another least confidence."""
+    similar_labels: Annotated[Literal["stop", "merge", "keep"], READING, Affects.INPUT] = "stop"
+    """Whether labels such as Cat and cat, or t-shirt and tshirt, are an error, one class, or two."""
     class_weights: Annotated[Literal["none", "balanced"], TRAINING, Affects.WEIGHTS] = "none"
     """balanced: in the loss, a rare class counts as much as a common one."""
 
@@ -123,6 +132,10 @@ class Config(RunConfig):
             raise InputError("--crop-scale takes the least share of the area and optionally the most, such as 0.8 1")
         if not 0 < self.threshold < 1:
             raise InputError(f"--threshold is a probability between 0 and 1, not {self.threshold}")
+        if self.reject and self.multi_label:
+            raise InputError("--reject is for one class to an image. With --multi-label, an image may get no class")
+        if self.reject_threshold is not None and not 0 <= self.reject_threshold <= 1:
+            raise InputError(f"--reject-threshold is a confidence from 0 to 1, not {self.reject_threshold}")
         if self.merge and self.export_format != "same":
             raise InputError(f"--merge and --export-format {self.export_format} are two exports; ask for one")
         if self.lrs and (self.lr is not None or not min(self.lrs) > 0):
@@ -132,6 +145,10 @@ class Config(RunConfig):
     def crop_area(self) -> tuple[float, float]:
         shares = [*(self.crop_scale or (1.0 if self.whole_image else 0.5,)), 1.0]
         return shares[0], shares[1]
+
+    @property
+    def augments(self) -> bool:
+        return self.augment and (self.mirror or self.crop_area[0] < 1)
 
     @classmethod
     def settings_in(cls, content: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Images as samples: preprocessing and augmentation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from tunebook.data import SUPERVISED_MARKS, FeatureCache, Media, PinnedRows, Sam
 from tunebook.sources import Source
 
 from .config import Config
-from .inputs.labels import normalised
+from .inputs.labels import normalised, spelling_of
 from .inputs.reader import LabelledImage
 from .inputs.splits import Labelled, choose_held_out, choose_images
 from .model.backbone import describe, load_processor
@@ -73,9 +74,10 @@ class Images:
     augment_seed: int | None = None  # None for no augmentation
     cache: FeatureCache | None = None  # once set, samples hold features instead of pixels
     label_sets: list[tuple[str, ...]] | None = None  # of each record, with --multi-label
+    spelling: Callable[[str], str] = normalised  # the same for the labels of one class
 
     def __post_init__(self) -> None:
-        self._numbers = {spell(name): n for spell in (normalised, str) for n, name in enumerate(self.classes)}
+        self._numbers = {spell(name): n for spell in (self.spelling, str) for n, name in enumerate(self.classes)}
         self.fingerprint = digest(self.records.whole_fingerprint, self.records.positions.tolist())
         self.problems, self.sources = self.records.problems, self.records.sources
 
@@ -104,7 +106,7 @@ class Images:
     def numbers(self, index: int) -> list[int]:
         """Of its classes."""
         names = [self.record(index).label or ""] if self.label_sets is None else self.label_sets[index]
-        return sorted({self._numbers.get(name, self._numbers.get(normalised(name), NO_LABEL)) for name in names})
+        return sorted({self._numbers.get(name, self._numbers.get(self.spelling(name), NO_LABEL)) for name in names})
 
     def reference(self, sample: ImageSample) -> Any:
         """Its class or its list of classes, or what the data has if that is none of the model's."""
@@ -131,18 +133,16 @@ def as_line(labels: str | list[str] | None) -> str:
 def _images(
     labelled: Labelled, classes: list[str], preprocess: Preprocessor, config: Config, augment_seed: int | None = None
 ) -> Images:
-    return Images(
-        labelled.records, classes, preprocess, augment_seed, label_sets=labelled.labels if config.multi_label else None
-    )
+    label_sets = labelled.labels if config.multi_label else None
+    return Images(labelled.records, classes, preprocess, augment_seed, None, label_sets, spelling_of(config))
 
 
 def open_splits(
-    config: Config, preprocess: Preprocessor, order: list[str] | None = None, pinned: PinnedRows | None = None
+    config: Config, preprocess: Preprocessor, known: list[str] | None = None, pinned: PinnedRows | None = None
 ) -> tuple[Images, Images | None]:
-    """The classes take the `order`, if that has the same ones."""
-    training, held_out, classes = choose_images(config, pinned)
-    classes = order if order and sorted(order) == sorted(classes) else classes
-    dataset = _images(training, classes, preprocess, config, config.seed if config.augment else None)
+    """The classes that a loaded run has `known` keep their places."""
+    training, held_out, classes = choose_images(config, pinned, known or ())
+    dataset = _images(training, classes, preprocess, config, config.seed if config.augments else None)
     return dataset, None if held_out is None else _images(held_out, classes, preprocess, config)
 
 

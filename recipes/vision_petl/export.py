@@ -17,6 +17,7 @@ from .model.loading import Loaded, as_trained, load_model, tuned_setup
 from .model.methods import METHODS, Choice
 from .model.positions import store_interpolated
 from .model.view import is_timm
+from .scores.rejection import THRESHOLD_KEY, stored_threshold
 from .verbs.card import write_card
 from .verbs.formats import export_onnx, export_peft, require_onnx
 
@@ -55,6 +56,11 @@ def run_export(config: Config) -> None:
         require_mergeable(choice)
     loaded = load_model(replace(config, device="cpu"), source, classes, choice)
     model, preprocess = loaded.model.requires_grad_(False), Preprocessor(config, source)
+    threshold = stored_threshold(source)
+    if threshold is not None:
+        loaded.tuning[THRESHOLD_KEY] = threshold
+    if threshold is not None or hasattr(model.config, THRESHOLD_KEY):  # A merged base's is not of these weights.
+        setattr(model.config, THRESHOLD_KEY, threshold)
     if is_timm(preprocess.processor):
         model.config.pretrained_cfg = model.config.pretrained_cfg | preprocess.processor.data_config
     if config.export_format != "same":

@@ -11,7 +11,7 @@ from .data import NO_LABEL, Images, ImageSample
 
 class Loss:
     def __init__(self, dataset: Images, config: Config, device: torch.device) -> None:
-        self._weights = None
+        self.weights = None
         if config.class_weights == "balanced":
             numbers = [number for index in range(len(dataset)) for number in dataset.numbers(index)]
             counts = torch.tensor(numbers).bincount(minlength=len(dataset.classes))
@@ -19,14 +19,14 @@ class Loss:
                 weights = (len(dataset) - counts).clamp(min=1) / counts.clamp(min=1)
             else:  # All classes weigh the same, and the mean image weighs 1, so no batch needs a divisor of its own.
                 weights = len(dataset) / (counts.count_nonzero() * counts.clamp(min=1))
-            self._weights = weights.to(device)
+            self.weights = weights.to(device)
 
     def __call__(
         self, micro_batch: MicroBatch[ImageSample], logits: torch.Tensor, labels: torch.Tensor
     ) -> torch.Tensor:
         """The sum over a micro-batch. The search for wrong labels gets the losses without their weights."""
         note_losses(micro_batch.samples, losses(logits.detach(), labels))
-        return losses(logits, labels, self._weights).sum()
+        return losses(logits, labels, self.weights).sum()
 
 
 def losses(logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:

@@ -16,13 +16,15 @@ from .evaluate import answer
 from .model.loading import Logits, as_trained, load_model, tuned_setup
 from .model.tiny import write_tiny
 from .scores.multi_label import choose_thresholds
+from .scores.rejection import with_threshold
 
 
 class Predictor:
     def __init__(self, config: Config) -> None:
         source = resolve_source(config, write_tiny)
         classes, choice = tuned_setup(source)
-        self._config, self._preprocess = as_trained(config, source), Preprocessor(config, source)
+        self._config = with_threshold(as_trained(config, source), source)
+        self._preprocess = Preprocessor(self._config, source)
         self._thresholds = choose_thresholds(config, classes)
         self._loaded = load_model(self._config, source, classes, choice)
 
@@ -31,6 +33,7 @@ class Predictor:
 
         A result has the `prediction`, its `confidence`, and the `top` classes with their probabilities. A
         multi-label model's `prediction` is a list, and it gives the `probabilities` of all classes.
+        With `reject=True`, the `prediction` may be "none of these".
         """
         if not isinstance(images, list | tuple):
             return self.predict([images])[0]

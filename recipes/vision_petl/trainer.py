@@ -20,10 +20,12 @@ from .freeze import freeze, groups_of
 from .loss import Loss
 from .model.backbone import Backbone
 from .model.class_token import skip_unread_tokens
-from .model.defaults import settle_defaults, settle_methods
+from .model.defaults import as_it_began, settle_length, settle_methods, settle_rates
+from .model.head import fit_head, usual_head_rate
 from .model.loading import Logits, load_model, require_it_runs, start_prompts
 from .model.probe import cache_features, collate
 from .model.tiny import write_tiny
+from .scores.rejection import require_threshold_source, store_threshold
 from .verbs import demo
 from .verbs.card import write_card
 
@@ -39,26 +41,30 @@ def train(config: Config) -> None:
         is_demo = not config.has_data
         if is_demo:
             config = run.with_demo_data(demo.write_data, "train", "test")
+        config = as_it_began(config)
         source = resolve_source(config, write_tiny, run.folder)
         preprocess = Preprocessor(config, source)
         dataset, held_out = open_splits(config, preprocess, (source.tuning or {}).get("classes"), run.pinned_rows)
+        require_threshold_source(config, has_validation=held_out is not None)
         choice = settle_methods(config, source, dataset.classes)
-        config, head_factor = settle_defaults(config, choice)
-        batches = Batches(dataset, config)
-        run.describe(
-            config,
-            source,
-            batches,
-            evaluates=held_out is not None,
-            evaluates_each_epoch=config.eval_each_epoch,
-            identity={"--method": choice} | {f"--{name.replace('_', '-')}": getattr(config, name) for name in FIXED},
-        )
+        config, evaluates_each_epoch = settle_length(config, dataset)
 
         loaded = load_model(config, source, dataset.classes, choice)
         model, backbone, groups = loaded.model, Backbone(loaded.model), groups_of(loaded.model)
         require_it_runs(loaded, preprocess.blank, config)
         if not source.tuning:
             start_prompts(loaded, preprocess.blank, config.seed)
+        config, head_factor = settle_rates(config, choice, lambda: usual_head_rate(loaded, dataset))
+        batches = Batches(dataset, config)
+        run.describe(
+            config,
+            source,
+            batches,
+            evaluates=held_out is not None,
+            evaluates_each_epoch=evaluates_each_epoch,
+            identity={"--method": choice} | {f"--{name.replace('_', '-')}": getattr(config, name) for name in FIXED},
+        )
+
         freeze(model, choice, config)
         skip_unread_tokens(backbone)
         optimizer = build_optimizer(
@@ -87,6 +93,8 @@ def train(config: Config) -> None:
         rehearse_export(write_export)
         steps_done = run.start(step, groups, loaded.tuning, also_keep=loaded.changed)
         run.evaluate_if_due(steps_done, score)
+        if not steps_done:
+            fit_head(loaded, dataset, batches, optimizer, config)
         for batch in batches.after(steps_done):
             run.log_step(batch, step(batch, loss_sum))
             if run.save_then_evaluate(batch.step, score):
@@ -94,6 +102,7 @@ def train(config: Config) -> None:
 
         write_export(run.export_folder, run.prepare_export())
         write_card(run.export_folder, source, config)
-        run.finish(score())
+        store_threshold(run.export_folder, evaluation := score(), config)
+        run.finish(evaluation)
         if is_demo:
             demo.suggest_next(config)

@@ -3,13 +3,15 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from tunebook import BadRow, first_few, log
 from tunebook.data import Fields, as_text
+
+from ..config import Config
 
 LABEL_COLUMNS = ("label", "class", "category", "target", "labels", "class_name", "label_name")
 # What spreadsheets, pandas and databases write for a value that they lack. "none" is a common class.
@@ -28,10 +30,14 @@ def _listed(value: Any) -> Any:
     return value
 
 
+def _marks(fields: Fields) -> dict[str, str]:
+    return {name: str(value).strip().lower() for name, value in fields.items() if name not in ("id", "group")}
+
+
 def take_labels(fields: Fields, path: str | None, *, is_strict: bool) -> tuple[str, ...] | None:
     """For --multi-label: a list, labels joined by `;`, `|` or `,`, or a column of 0 or 1 for each class."""
     if not fields.keys() & {*LABEL_COLUMNS}:
-        marks = {name: str(value).strip().lower() for name, value in fields.items() if name != "id"}
+        marks = _marks(fields)
         others = [name for name in marks if marks[name] not in MARKS]
         if is_strict and 0 < len(others) < len(marks):
             odd = others[0]
@@ -52,8 +58,16 @@ def take_labels(fields: Fields, path: str | None, *, is_strict: bool) -> tuple[s
 
 
 def take_label(fields: Fields, path: str | None, *, is_strict: bool) -> str | None:
-    value = fields.take(*LABEL_COLUMNS)
-    value = _listed(value) if is_strict else value
+    """From a label's column, or from a column for each class with a 1 in one of them."""
+    if fields.keys() & {*LABEL_COLUMNS}:
+        value = fields.take(*LABEL_COLUMNS)
+        value = _listed(value) if is_strict else value
+    else:
+        is_table_of_marks = sum(mark in MARKS for mark in _marks(fields).values()) > 1
+        marked = take_labels(fields, path, is_strict=is_strict and is_table_of_marks)
+        if is_strict and marked == ():
+            raise BadRow("it has 0 in the column of every class. For images without a class, add --multi-label")
+        value = None if marked is None else [*marked]
     if isinstance(value, list):
         if is_strict and len(value) > 1:
             raise BadRow(f"it has the labels {first_few([*map(str, value)])}. {ONE_LABEL}")
@@ -78,19 +92,37 @@ def normalised(label: str) -> str:
     return re.sub(r"^(\d+)\.0+$", r"\1", " ".join(visible.split()))
 
 
-def merge_spellings(labels: Counter[str]) -> dict[str, str]:
-    """Each label's class. One with a single spelling keeps it."""
+def folded(label: str) -> str:
+    """The same for labels that differ only in case, or in how their words are joined."""
+    return re.sub(r"(?<=[^\W\d])[-_ ](?=\w)|(?<=\w)[-_ ](?=[^\W\d])", "", normalised(label).casefold())
+
+
+def spelling_of(config: Config) -> Callable[[str], str]:
+    """A function that gives the same for the labels of one class."""
+    return folded if config.similar_labels == "merge" else normalised
+
+
+def merge_spellings(labels: Counter[str], spelling: Callable[[str], str]) -> dict[str, str]:
+    """Each label's class. One with a single spelling keeps it, and one with several gets the most common."""
     spellings = defaultdict(list)
-    for label in labels:
-        spellings[normalised(label)].append(label)
-    classes = {label: name if len(own) > 1 else label for name, own in spellings.items() for label in own}
-    if changed := [label for label, name in classes.items() if label != name]:
+    for label, _ in labels.most_common():
+        spellings[spelling(label)].append(label)
+    classes = {label: normalised(own[0]) if len(own) > 1 else label for own in spellings.values() for label in own}
+    if changed := [label for label in labels if label != classes[label]]:
         log.warning(
-            "%d image(s) have a label that differs only in accents, spaces or decimals, and was normalised: %s",
+            "%d image(s) have a label that is another spelling of a class, and was normalised: %s",
             sum(labels[label] for label in changed),
             first_few([f"{label!a} to {classes[label]}" for label in changed]),
         )
     return classes
+
+
+def similar_labels(labels: Iterable[str]) -> list[str]:
+    """Those that may or may not be one class, each set in words."""
+    alike = defaultdict(set)
+    for label in labels:
+        alike[folded(label)].add(normalised(label))
+    return [" and ".join(sorted(names)) for names in alike.values() if len(names) > 1]
 
 
 def in_order(classes: Iterable[str]) -> list[str]:
@@ -109,14 +141,6 @@ def joined_labels(labels: Collection[str]) -> set[str]:
 
 
 def warn_of_doubtful(classes: Collection[str]) -> None:
-    alike = defaultdict(list)
-    for name in classes:
-        alike[re.sub(r"(?<=\w)[-_ ](?=\w)", "", name.casefold())].append(name)
-    if pairs := [" and ".join(names) for names in alike.values() if len(names) > 1]:
-        log.warning(
-            "these classes differ only in case or in how words are joined, and stay apart: %s", first_few(pairs)
-        )
-
     known = set(classes)
     shared = Counter(part for name in classes for part in set(JOINING.split(name)))
     doubtful = [

@@ -26,7 +26,7 @@ from tunebook.data import (
 )
 
 from ..config import Config
-from .labels import LABEL_COLUMNS, take_label, take_labels
+from .labels import LABEL_COLUMNS, MARKS, take_label, take_labels
 from .layout import describer, find_labelled, find_unlabelled, has_images, is_flat
 
 IMAGE_COLUMNS = ("image", "image_path", "img", "path", "file", "file_name", "filename", "filepath", "file_path")
@@ -47,6 +47,7 @@ class LabelledImage:
     label: str | None  # as it is spelled in this row
     name: str | None  # its path as the data gives it
     labels: tuple[str, ...] | None = None  # with --multi-label, for which `label` joins them
+    group_is_mark: bool = False  # Its classes are columns of 0 or 1, and `group` looks like one of them.
 
 
 def image_reader(config: Config, *, labelled: bool = True) -> Reader[LabelledImage]:
@@ -56,13 +57,14 @@ def image_reader(config: Config, *, labelled: bool = True) -> Reader[LabelledIma
         if (image := fields.take(*IMAGE_COLUMNS)) is None:
             raise _lacking("image", fields)
         name = image if isinstance(image, str) and not image.startswith("data:") else None
+        group_is_mark = not fields.keys() & {*LABEL_COLUMNS} and str(fields.get("group")).strip().lower() in MARKS
         labels = take_labels(fields, name, is_strict=labelled) if config.multi_label else None
         label = take_label(fields, name, is_strict=labelled) if labels is None else ";".join(sorted(labels))
         if labelled and label is None:
             raise _lacking("label", fields)
         if labelled:
             _refuse_unread_fields(fields)
-        return LabelledImage(find_media(image, fields.folder), label, name, labels)
+        return LabelledImage(find_media(image, fields.folder), label, name, labels, group_is_mark)
 
     def open_own(path: Path) -> Rows | None:
         if path.is_dir() and not arrow_files(path):
@@ -71,7 +73,7 @@ def image_reader(config: Config, *, labelled: bool = True) -> Reader[LabelledIma
             if labelled:
                 raise Unlabelled(f"{path} is an image without a label. Give class folders, or a table of labels")
             return image_rows([path])
-        return _list_file(path, columns, config.encoding) if path.suffix.lower() == ".txt" else None
+        return _list_file(path, columns, config) if path.suffix.lower() == ".txt" else None
 
     return Reader(
         parse=parse,
@@ -119,8 +121,9 @@ def _class_folders(root: Path) -> Rows:
     return rows
 
 
-def _list_file(path: Path, columns: Collection[str], encoding: str | None) -> Rows | None:
+def _list_file(path: Path, columns: Collection[str], config: Config) -> Rows | None:
     """Each line is a path and a label. None for a table with a header, or for JSON."""
+    encoding = config.encoding
     lines = [line.strip() for line in read_text(path, encoding=encoding).split("\n")]
     if next(filter(None, lines), "").startswith(("{", "[{", "[ ")) or "[" in lines[:1]:
         return None
@@ -134,7 +137,10 @@ def _list_file(path: Path, columns: Collection[str], encoding: str | None) -> Ro
             if line and not (number == 1 and set(line.lower().split()) <= set(columns)):
                 found = LIST_LINE.fullmatch(line)
                 cells = found.groups() if found else line.rsplit(maxsplit=1)
-                yield number, dict(zip(("image", "label"), cells, strict=False))
+                row: Row = dict(zip(("image", "label"), cells, strict=False))
+                if config.multi_label and re.fullmatch(r"\d+(\s+\d+)+", row.get("label") or ""):
+                    row["label"] = row["label"].split()
+                yield number, row
 
     listed = Rows.from_values(path, rows(), unit="line")
     listed.form, listed.encoding = "a list of paths and labels", encoding

@@ -1,8 +1,9 @@
 """From the flags to the images to train on and to score, and their classes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -21,7 +22,16 @@ from tunebook.data import (
 )
 
 from ..config import Config
-from .labels import ONE_LABEL, in_order, joined_labels, merge_spellings, normalised, warn_of_doubtful
+from .labels import (
+    ONE_LABEL,
+    in_order,
+    joined_labels,
+    merge_spellings,
+    normalised,
+    similar_labels,
+    spelling_of,
+    warn_of_doubtful,
+)
 from .reader import LabelledImage, image_reader
 from .white_level import warn_of_white_level
 
@@ -41,8 +51,14 @@ class Labelled:
         return Counter(chain.from_iterable(self.labels))
 
 
-def choose_images(config: Config, pinned: PinnedRows | None = None) -> tuple[Labelled, Labelled | None, list[str]]:
-    """The training images; the held-out ones: given, found beside them, or split off; and the classes."""
+def choose_images(
+    config: Config, pinned: PinnedRows | None = None, known: Sequence[str] = ()
+) -> tuple[Labelled, Labelled | None, list[str]]:
+    """The training images; the held-out ones: given, found beside them, or split off; and the classes.
+
+    Those that a loaded run has `known` come first, in its spelling.
+    """
+    is_resumed, spelling = bool(pinned and pinned.left_out), spelling_of(config)
     records, other = open_training(
         config, image_reader(config), ratio_is_fallback=True, for_split=config.validate, pinned=pinned
     )
@@ -50,9 +66,12 @@ def choose_images(config: Config, pinned: PinnedRows | None = None) -> tuple[Lab
     counts = training.counts()
     if config.max_samples and held_out:  # A few rows may miss some classes.
         counts.update(dict.fromkeys(held_out.counts(), 0))
-    class_of = merge_spellings(counts)
-    classes = in_order(class_of.values())
-    if len(classes) == 1 and not config.multi_label:
+    _refuse_similar(records, [*counts, *(held_out.counts() if held_out else ())], known, config)
+    class_of = merge_spellings(counts, spelling)
+    found, earlier = {spelling(name): name for name in class_of.values()}, {*map(spelling, known)}
+    classes = [name for name in known if spelling(name) in found]
+    classes += in_order(name for key, name in found.items() if key not in earlier)
+    if len(classes) == 1 and not (config.multi_label or known):
         problem = f"{records.path} has only the class {classes[0]}; a classifier needs two or more"
         _refuse(records, [f"{problem}. Give the folder that holds the class folders, or a table of labels"], config)
     if training.labels and not classes:
@@ -63,23 +82,38 @@ def choose_images(config: Config, pinned: PinnedRows | None = None) -> tuple[Lab
     if config.samples_per_class:
         training = training.only(_few_of_each_class(training, held_out, class_of, config))
     if config.validate:
-        training, held_out = _split_for_validation(training)
+        training, held_out = _split_for_validation(training, is_resumed=is_resumed)
     _log_classes("training on", training.records, map(class_of.__getitem__, training.counts().elements()))
     if held_out:
         _require_known(held_out, classes, config)
     return training, held_out, classes
 
 
-def _split_for_validation(training: Labelled) -> tuple[Labelled, Labelled]:
-    if not (chosen := choose_validation(training.records, VALIDATION_RATIO)):
-        raise InputError("no class has two training images, so none can be held out for validation")
+def _refuse_similar(records: Selection[LabelledImage], labels: list[str], known: Sequence[str], config: Config) -> None:
+    """What the loaded model tells apart is settled."""
+    pairs = sorted({*similar_labels([*labels, *known])} - {*similar_labels(known)})
+    if pairs and config.similar_labels == "stop":
+        problem = (
+            f"{records.path} has labels that differ only in case or in how words are joined: {first_few(pairs)}. "
+            "Add --similar-labels merge if they mean the same, or --similar-labels keep if they are different classes"
+        )
+        _refuse(records, [problem], config)
+
+
+def _split_for_validation(training: Labelled, *, is_resumed: bool) -> tuple[Labelled, Labelled]:
+    records = training.records
+    # A resumed run without a record of these rows chose them before near-duplicates were looked for.
+    choose = partial(choose_validation, records, VALIDATION_RATIO, near_duplicates=not is_resumed)
+    if not (chosen := records.pinned.validation_rows(records.fingerprint, VALIDATION_RATIO, choose, records.where)):
+        raise InputError("no class has two training images that may be parted, so none can be held out for validation")
     return training.only(sorted({*range(len(training.labels))} - {*chosen})), training.only(chosen)
 
 
 def choose_held_out(config: Config, classes: list[str] | None = None) -> tuple[Labelled, list[str]]:
     """--eval-data-path alone, and `classes` or else its own."""
     held_out = _labelled(open_evaluation(config, image_reader(config)), config)
-    classes = classes or in_order(merge_spellings(held_out.counts()).values())
+    _refuse_similar(held_out.records, [*held_out.counts()], classes or (), config)
+    classes = classes or in_order(merge_spellings(held_out.counts(), spelling_of(config)).values())
     _require_known(held_out, classes, config)
     warn_of_white_level(held_out.records, config.white_level)
     return held_out, classes
@@ -96,6 +130,11 @@ def choose_inputs(config: Config) -> Selection[LabelledImage]:
 
 
 def _labelled(records: Selection[LabelledImage], config: Config) -> Labelled:
+    if len(records) and all(records[index].group_is_mark for index in range(len(records))):
+        advice = "If it is a class, rename it, as in --columns group=groups. Otherwise give the groups other names"
+        _refuse(
+            records, [f"{records.path}: its column group, of 0 and 1, may be a class or the groups. {advice}"], config
+        )
     return _with_all_labels(records) if config.multi_label else _with_one_label(records, config)
 
 
@@ -133,7 +172,7 @@ def _with_one_label(records: Selection[LabelledImage], config: Config) -> Labell
         if normalised(label) in joined
     }
     for path, rows in rows_of.items():
-        if len(rows) > 1 and len(own := {normalised(labels[index]) for index in rows}) > 1:
+        if len(rows) > 1 and len(own := {spelling_of(config)(labels[index]) for index in rows}) > 1:
             faults |= dict.fromkeys(rows, f"{path} is listed with the labels {first_few(sorted(own))}")
     labelled = Labelled(records, [(label,) for label in labels])
     if not faults:
@@ -156,8 +195,10 @@ def _refuse(records: Selection[LabelledImage], problems: list[str], config: Conf
 
 
 def _require_known(held_out: Labelled, classes: list[str], config: Config) -> None:
-    records, labels = held_out.records, [*map(normalised, held_out.counts().elements())]
-    known = {*map(normalised, classes)}
+    """Under --reject, the right answer for another class is "none of these"."""
+    records, spelling = held_out.records, spelling_of(config)
+    class_of = {spelling(name): name for name in classes}
+    known, labels = {*classes}, [class_of.get(spelling(label), label) for label in held_out.counts().elements()]
     _log_classes("evaluating on", records, labels)
     if absent := in_order(known - {*labels}):
         log.warning(
@@ -165,7 +206,7 @@ def _require_known(held_out: Labelled, classes: list[str], config: Config) -> No
             len(absent),
             first_few(absent, CLASSES_NAMED),
         )
-    if classes and (unknown := in_order({*labels} - known)):
+    if classes and not config.reject and (unknown := in_order({*labels} - known)):
         _refuse(records, [f"{records.path} has classes that training does not have: {first_few(unknown)}"], config)
 
 

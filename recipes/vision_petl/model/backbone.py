@@ -126,10 +126,11 @@ def load_backbone(
 ) -> tuple[PreTrainedModel, list[str]]:
     """The classifier in fp32, and the backbone's weights that the checkpoint lacks.
 
-    Its head starts at zero, unless the checkpoint has one for the same classes. If it `is_tuned`, a run's head follows.
+    Its head starts at zero, unless all the checkpoint's classes are among these. If `is_tuned`, a run's head follows.
     """
     config, own = describe(folder), own_classes(folder)
-    _name_classes(config, classes)
+    keeps_head = own is not None and (own == classes or len({*own} & {*classes}) == len(own))
+    _name_classes(config, own if own and keeps_head else classes)
     prepare_config(config, image_size)
     if config.model_type in ARCHITECTURES or attention != "sdpa":  # Others use sdpa if they have it.
         set_attention(config, attention)
@@ -160,7 +161,15 @@ def load_backbone(
     head = model.head_prefixes = (HEAD,) if config.model_type in ARCHITECTURES else _find_head(model)
     if misfits := sorted(name for name, *_ in report["mismatched_keys"] if not name.startswith(head)):
         raise InputError(f"{folder}: the shapes of {first_few(misfits)} differ from what its config asks for")
-    keeps_head = _settle_head(Backbone(model), own, classes, quietly=is_tuned)
+    say = log.debug if is_tuned else log.info
+    if own and not keeps_head:
+        say("the checkpoint's head is reset, since it is for %d other classes: %s", len(own), first_few(own, 3))
+    elif own and own != classes:
+        say(
+            "the checkpoint's head is kept, in the order of the data and with %d new class(es)", len(classes) - len(own)
+        )
+    if own != classes:
+        arrange_head(model, own if own and keeps_head else [], classes)
     _freeze_statistics(model)
     if image_size:
         accept_size(model)
@@ -185,24 +194,19 @@ def _find_head(model: PreTrainedModel) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name.rpartition(".")[0] + "." for name in names))
 
 
-@torch.no_grad()
-def _settle_head(backbone: Backbone, own: list[str] | None, classes: list[str], *, quietly: bool) -> bool:
-    """Returns whether the checkpoint's head is kept."""
-    if own == classes:
-        return True
-    weights = [weight for head in backbone.heads for weight in head.parameters()]
-    say = log.debug if quietly else log.info
-    if own and sorted(own) == sorted(classes):
-        say("the checkpoint's head is kept, with its classes in the order of the data")
-        row_of = {name: row for row, name in enumerate(own)}
-        for weight in weights:
-            weight.copy_(weight[[row_of[name] for name in classes]])
-        return True
-    if own:
-        say("the checkpoint's head is reset, since it is for %d other classes: %s", len(own), first_few(own, 3))
-    for weight in weights:
-        weight.zero_()
-    return False
+def arrange_head(model: PreTrainedModel, own: list[str], classes: list[str]) -> None:
+    """Gives the head, whose rows are for `own`, a row for each of `classes`. A new class's row is zero."""
+    row_of = {name: row for row, name in enumerate(own)}
+    kept = [row for row, name in enumerate(classes) if name in row_of]
+    for head in Backbone(model).heads:
+        for name, weight in [*head.named_parameters()]:
+            arranged = weight.new_zeros(len(classes), *weight.shape[1:])
+            arranged[kept] = weight.detach()[[row_of[classes[row]] for row in kept]]
+            setattr(head, name, nn.Parameter(arranged))
+        if isinstance(head, nn.Linear):
+            head.out_features = len(classes)
+    _name_classes(model.config, classes)
+    model.num_labels = len(classes)
 
 
 def _freeze_statistics(model: nn.Module) -> None:

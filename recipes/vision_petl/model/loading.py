@@ -8,14 +8,14 @@ from torch import nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from tunebook import InputError, first_few, initialise_parameters, resolve_device, resolve_dtype, seeded
+from tunebook import InputError, first_few, initialise_parameters, log, resolve_device, resolve_dtype, seeded
 from tunebook.model import enable_recompute
 from tunebook.sources import Source
 from tunebook.training import evaluating
 from tunebook.weights import load_overlays, stored_name
 
 from ..config import Config
-from .backbone import MULTI_LABEL, Backbone, describe, load_backbone, own_classes
+from .backbone import MULTI_LABEL, Backbone, arrange_head, describe, load_backbone, own_classes
 from .methods import Choice, attach
 from .tuners import Prompt
 
@@ -53,13 +53,21 @@ def tuned_setup(source: Source) -> tuple[list[str], Choice]:
 
 
 def as_trained(config: Config, source: Source) -> Config:
-    """A classifier knows whether it is multi-label."""
+    """A classifier knows whether it is multi-label, and how it sees an image."""
     is_multi = (
         source.tuning.get("multi_label") if source.tuning else describe(source.folder).problem_type == MULTI_LABEL
     )
     if not is_multi and (config.multi_label or config.thresholds):
         raise InputError(f"{source.name} gives each image one class: it was trained without --multi-label")
-    return replace(config, multi_label=bool(is_multi))
+    return replace(with_trained_view(config, source), multi_label=bool(is_multi))
+
+
+def with_trained_view(config: Config, source: Source) -> Config:
+    """A classifier that has no record of its view was trained with that of its image processor."""
+    if not config.whole_image or source.trained_with("whole_image") is not None:
+        return config
+    log.info("%s gets images as its own processor frames them", source.name)
+    return replace(config, whole_image=False)
 
 
 def load_model(config: Config, source: Source, classes: list[str], choice: Choice) -> Loaded:
@@ -76,7 +84,7 @@ def load_model(config: Config, source: Source, classes: list[str], choice: Choic
         attach(Backbone(model), choice)
     added = {stored_name(name) for name in model.state_dict()} - from_backbone
 
-    overlaid = load_overlays(model, source)
+    overlaid = _load_tuned_weights(model, source, classes)
     if source.overlays and (absent := sorted(added - overlaid)):
         raise InputError(f"{source.name} lacks {first_few(absent)}")
     lacking = [name for name in model.state_dict() if stored_name(name) in set(missing) - overlaid]
@@ -90,6 +98,20 @@ def load_model(config: Config, source: Source, classes: list[str], choice: Choic
     tuning |= {"revision": source.base_revision} if source.base_revision else {}
     tuning |= {"multi_label": True} if config.multi_label else {}
     return Loaded(model.to(device), dtype, classes, choice, tuning, added | overlaid | {*map(stored_name, initialised)})
+
+
+def _load_tuned_weights(model: PreTrainedModel, source: Source, classes: list[str]) -> set[str]:
+    """One run after the other, since a later one may have added classes. Returns the names that they held."""
+    if not source.below:
+        return set()
+    own = (source.tuning or {}).get("classes", classes)
+    if own != classes:
+        arrange_head(model, classes, own)
+    names = _load_tuned_weights(model, source.below, own)
+    names |= load_overlays(model, replace(source, overlays=source.overlays[-1:]))
+    if own != classes:
+        arrange_head(model, own, classes)
+    return names
 
 
 def start_prompts(loaded: Loaded, blank: torch.Tensor, seed: int) -> None:

@@ -45,7 +45,7 @@ def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Images | N
     for dataset in datasets:
         if dataset is not None and dataset.augment_seed is None:
             with evaluating(model, loaded.dtype):
-                dataset.cache = fill(dataset) if _ends_in_head(loaded, dataset.preprocess.blank) else None
+                dataset.cache = fill(dataset) if ends_in_head(loaded, dataset.preprocess.blank) else None
 
 
 def _has_dropout(model: nn.Module) -> bool:
@@ -53,7 +53,7 @@ def _has_dropout(model: nn.Module) -> bool:
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
-def _ends_in_head(loaded: Loaded, blank: torch.Tensor) -> bool:
+def ends_in_head(loaded: Loaded, blank: torch.Tensor) -> bool:
     """Whether the logits are one linear layer of one vector."""
     head, *others = Backbone(loaded.model).heads
     return (

@@ -30,12 +30,12 @@ def reframed(processor: Any, image_size: int | None, whole_image: bool) -> Any:
     """Without `whole_image`, a centre crop keeps its share of the image."""
     if not (image_size or whole_image):
         return processor
-    usual = process(processor, Image.new("RGB", (64, 64))).shape[-1]
-    side = image_size or usual
+    *_, usual_height, usual = process(processor, Image.new("RGB", (64, 64))).shape
+    height, side = image_size or usual_height, image_size or usual
     if is_timm(processor):
         framing = {"crop_mode": "squash", "crop_pct": 1.0} if whole_image else {}
-        return type(processor)(processor.data_config | {"input_size": (3, side, side)} | framing)
-    square = {"height": side, "width": side}
+        return type(processor)(processor.data_config | {"input_size": (3, height, side)} | framing)
+    square = {"height": height, "width": side}
     if whole_image and getattr(processor, "crop_pct", None):  # ResNet's and ConvNeXt's cannot be kept from cropping.
         kept = ("image_mean", "image_std", "resample", "rescale_factor", "do_normalize", "do_rescale")
         return ViTImageProcessor(size=square, **{name: getattr(processor, name) for name in kept})
@@ -51,5 +51,5 @@ def require_one_shape(processor: Any, image_size: int | None) -> None:
     if len(wide) != 3 or wide != tall or (image_size and wide[1:] != (image_size, image_size)):
         raise InputError(
             f"{type(processor).__name__} gives images the shapes {list(wide)} and {list(tall)}, and batches need "
-            "one. Add --whole-image, or name another processor with --processor-path"
+            "one. Leave out --no-whole-image, or name another processor with --processor-path"
         )
