@@ -89,17 +89,34 @@ def _paired(a: Evaluation, b: Evaluation, folders: tuple[Path, Path], *, may_lac
     places = [unmatched[subject.key].pop(0) if unmatched[subject.key] else None for subject in a.subjects]
     only_a = [a.title(own) for own, place in enumerate(places) if place is None]
     only_b = [] if may_lack else [b.title(place) for rest in unmatched.values() for place in rest]
-    if only_a or only_b:
+    shared = [own for own, place in enumerate(places) if place is not None]
+    if (only_a or only_b) and shared and (added := _added_classes(a, b)):
+        counts = len(shared), len(only_a), len(only_b)
+        log.info("only one has %s, so the %d samples of both are compared, without %d of A and %d of B", added, *counts)
+    elif only_a or only_b:
         lacking = [
             f"{len(titles)} sample(s) are only in {folder}: {first_few(titles, 3)}"
             for folder, titles in zip(folders, (only_a, only_b), strict=True)
             if titles
         ]
         raise InputError(f"these were scored on different samples or references. {'. '.join(lacking)}. {SCORE_AGAIN}")
-    kept = [place for place in places if place is not None]
-    measures = {name: measure.at(kept) for name, measure in b.measures.items()}
-    rows, subjects = [b.predictions[place] for place in kept], [b.subjects[place] for place in kept]
-    return a, Evaluation({}, rows, measures=measures, subjects=subjects)
+    return _only(a, shared), _only(b, [place for place in places if place is not None])
+
+
+def _only(whole: Evaluation, kept: list[int]) -> Evaluation:
+    measures = {name: measure.at(kept) for name, measure in whole.measures.items()}
+    rows, subjects = [whole.predictions[place] for place in kept], [whole.subjects[place] for place in kept]
+    return Evaluation({}, rows, measures=measures, subjects=subjects)
+
+
+def _added_classes(a: Evaluation, b: Evaluation) -> str:
+    """The classes that only one of two classifiers was scored on. A multi-label one gives each a probability."""
+    first, second = (
+        {name for measure in own.measures.values() for name in measure.classes or ()}
+        | {*own.predictions[0].get("probabilities", ())}
+        for own in (a, b)
+    )
+    return first_few(sorted(first ^ second)) if first and second else ""
 
 
 def _compare(a: Measure, b: Measure, groups: list[str]) -> dict[str, Any]:
