@@ -1,5 +1,6 @@
 """Training, top to bottom. Every rank runs all of it."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ def train(config: Config) -> None:
         require_it_runs(loaded, preprocess.blank, config)
         if not source.tuning:
             start_prompts(loaded, preprocess.blank, config.seed)
-        config, head_factor = settle_rates(config, choice, lambda: usual_head_rate(loaded, dataset))
+        config, head_factor = settle_rates(config, choice, partial(usual_head_rate, loaded, dataset, config))
         batches = Batches(dataset, config)
         run.describe(
             config,

@@ -24,7 +24,7 @@ OWN_FLAGS = {
     "glm4v_moe": ["--max-new-tokens", 4, "--lora-rank", 2],
     "deepseek_ocr2": ["--max-new-tokens", 4, "--lora-rank", 2, "--cache-vision"],
     "luke_squad": [],
-    "vision_petl": ["--method", "lora"],
+    "vision_petl": ["--method", "lora", "--no-whole-image", "--mirror", "--head-lr", 1e-3],
 }
 
 
@@ -37,12 +37,13 @@ def test_a_released_recipe_trains_as_todays_does(last_release, data, tmp_path, m
     assert sys.modules[main.__module__].__file__.startswith(str(folder))
 
     released, todays = import_recipe(folder).Config, import_recipe(Recipe(name).script.parent).Config
-    assert {*released.INHERITED} == {*released.affecting(Affects.INHERITED)} == {*todays.affecting(Affects.INHERITED)}
+    inherited = {name for name in todays.affecting(Affects.INHERITED) if hasattr(released, name)}
+    assert {*released.INHERITED} == {*released.affecting(Affects.INHERITED)} == inherited
     assert {*released.SCORING} <= {*released.scoring()} & {*todays.scoring()}
 
     flags = ["--load", "tiny", "--data-path", data[name], "--eval-data-path", data[name], "--no-eval-first"]
     flags += ["--train-iters", 2, "--global-batch-size", 3, "--lr", 1e-3, *OWN_FLAGS[name], "--save"]
-    Recipe(name)(flags, tmp_path / "today")
+    Recipe(name)(flags, tmp_path / "today", ["--no-fit-head"] * (name == "vision_petl"))
     monkeypatch.chdir(tmp_path)
     lines = [
         [flags, "run", "--stop-at-step", 1],

@@ -130,13 +130,13 @@ def as_its_card_says(folder, picture, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [
-        *((kind, "--method lora ssf bitfit --image-size 48") for kind in IN_TABLE),
+        *((kind, "--method lora ssf bitfit --image-size 48 --no-whole-image") for kind in IN_TABLE),
         ("clip_vision_model", "--method lora --whole-image"),
-        ("deit", "--method lora --image-size 48"),
+        ("deit", "--method lora --image-size 48 --no-whole-image"),
         ("swin", "--method lora --recompute"),
         ("resnet", "--method full --whole-image --image-size 40"),
         ("dinov3_convnext", "--method bitfit"),
-        ("timm-resnet", "--method full --image-size 48"),
+        ("timm-resnet", "--method full --image-size 48 --no-whole-image"),
         ("timm-vit", "--method lora --image-size 48 --whole-image --recompute"),
     ],
 )
@@ -212,8 +212,8 @@ def test_mirroring_and_cropping_are_separate(bases):
         drawn = torch.stack([preprocess(image, augment=True) for _ in range(40)])
         return len(drawn.unique(dim=0)), bool((drawn[:, 0, 0, -1] > 0).any())
 
-    assert views(crop_scale=(1,), mirror=False) == (1, False) and views(crop_scale=(1,)) == (2, True)
-    count, is_mirrored = views(mirror=False)
+    assert views() == (1, False) and views(mirror=True) == (2, True)
+    count, is_mirrored = views(whole_image=False)
     assert count > 2 and not is_mirrored
 
 
@@ -241,7 +241,7 @@ def test_check_draws_what_the_model_gets_and_keeps_a_foreign_file(petl, bases, t
         (tmp_path / "set" / name).mkdir(parents=True)
         image.save(tmp_path / "set" / name / "1.png")
     flags = ["check", "--load", bases / "dinov2", "--data-path", tmp_path / "set", "--save", tmp_path]
-    for more, colour in (([], (0, 0, 255)), (["--whole-image"], (255, 0, 0))):
+    for more, colour in ((["--no-whole-image"], (0, 0, 255)), ([], (255, 0, 0))):
         petl(flags, more)
         assert Image.open(tmp_path / "sheet.png").getpixel((245, 100)) == colour  # the second column's left edge
     image.save(tmp_path / "sheet.png")
@@ -260,7 +260,9 @@ def test_a_head_follows_its_classes_into_another_order(petl, job, bases, photos,
     )
     described = read_json(tmp_path / "base/config.json") | {"id2label": dict(enumerate("xyz"))}
     (tmp_path / "base/config.json").write_text(json.dumps(described))
-    assert "head is reset, since it is for 3 other classes: x, y, z" in petl(flags, "--save", tmp_path / "reset")
+    assert "head is reset, since it is for 3 other classes: x, y, z" in petl(
+        flags, "--no-fit-head", "--save", tmp_path / "reset"
+    )
     assert tensors(tmp_path / "reset/export")["classifier.weight"].abs().max() < 1e-6
     assert "head is" not in petl("export", "--load", tmp_path / "reset", "--merge")
 
@@ -296,6 +298,8 @@ def test_onnx_gives_the_same_logits(petl, job, bases, backbones, photos, tmp_pat
     petl(job[2:], "--load", base, "--method", entry, "--image-size", 48, "--save", tmp_path)
     petl("export", "--load", tmp_path, "--export-format", "onnx")
     picture = next(photos.glob("test/cat/*"))
+    # The card resizes with Pillow, which rounds otherwise than torchvision. At the model's own size they are equal.
+    Image.open(picture).resize((48, 48)).save(picture := tmp_path / "resized.png")
     expected = Classifier(tmp_path, "cpu").logits(picture)
     torch.testing.assert_close(as_its_card_says(tmp_path / "onnx", picture, monkeypatch), expected, atol=1e-5, rtol=0)
 

@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from tests.helpers import noise, read_json, read_lines, write_lines
+from tests.helpers import figures, noise, read_json, read_lines, write_lines
 from tunebook.recipes.vision_petl.classifier import Classifier
 from tunebook.recipes.vision_petl.config import Config
 from tunebook.recipes.vision_petl.data import Preprocessor, open_splits
@@ -72,7 +72,7 @@ def test_the_split_is_stratified_fixed_and_disjoint(bases, tmp_path):
 
 
 def test_augmentation_depends_on_the_epoch_and_nothing_else(bases, photos):
-    training, held_out = splits(bases, photos, augment=True)
+    training, held_out = splits(bases, photos, augment=True, crop_scale=(0.5,))
     assert torch.equal(training.load(0, 1).inputs, training.load(0, 1).inputs)
     assert not torch.equal(training.load(0, 1).inputs, training.load(0, 2).inputs)
     assert torch.equal(held_out.load(0, 1).inputs, held_out.load(0, 2).inputs)
@@ -100,10 +100,8 @@ def test_eval_predict_and_python_agree_after_the_run_moves(petl, photos, tmp_pat
     petl("--load", "tiny", "--data-path", photos, "--epochs", 2, "--save", tmp_path / "first")
     run = (tmp_path / "first").rename(tmp_path / "moved")
     petl("eval", "--load", run, "--eval-data-path", photos, "--save", tmp_path / "eval")
-    assert (
-        read_json(tmp_path / "eval/eval.json") == read_json(run / "eval.json")
-        and read_json(run / "eval.json")["top5"] == 100
-    )
+    # Training skips the tokens that the head does not read, which changes the loss in its last digit.
+    assert figures(tmp_path / "eval") == pytest.approx(figures(run), abs=1e-6) and figures(run)["top5"] == 100
     petl("predict", "--load", run / "export", "--images", photos / "test", "--top-k", 2, "--save", tmp_path / "predict")
     assert '<table class="confusion">' in (run / "report.html").read_text(encoding="utf-8")
     rows = read_lines(tmp_path / "predict/predictions.jsonl")

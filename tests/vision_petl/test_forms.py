@@ -95,12 +95,12 @@ def test_a_list_takes_spaces_and_an_encoding(tmp_path):
 
 def test_spellings_of_a_label_are_one_class(petl, bases, tmp_path):
     path = table(tmp_path, ["rayé", "raye\u0301", "Rayé", "a b", "a\xa0 b", "1", "1.0", "e\u0301meu", ["Rayé"]])
-    config = Config(data_path=path, val_ratio=0)
+    config = Config(data_path=path, val_ratio=0, similar_labels="keep")
     dataset = open_splits(config, Preprocessor(config, find_source(str(bases / "vit"))))[0]
     assert dataset.classes == ["1", "Rayé", "a b", "e\u0301meu", "rayé"]
     assert [dataset.load(index, 0).label for index in range(9)] == [4, 4, 1, 2, 2, 0, 0, 3, 1]
-    printed = petl("check", "--load", bases / "vit", "--data-path", path)
-    assert "stay apart: Rayé and rayé" in printed and "a b (2)" in printed
+    printed = petl.refuses("check", "--load", bases / "vit", "--data-path", path)
+    assert "are joined: Rayé and rayé" in printed and "a b (2)" in printed
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def flags_for(bases, data):
 @pytest.fixture(scope="module")
 def run(petl, bases, parts, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    petl(flags_for(bases, parts / "lists.jsonl"), "--multi-label", "--save", folder)
+    petl(flags_for(bases, parts / "lists.jsonl"), "--multi-label", "--no-fit-head", "--save", folder)  # so it errs
     return folder
 
 

@@ -43,6 +43,7 @@ GRID = [(architecture, entry) for entry in ENTRIES for architecture in ARCHITECT
 DIAGONAL = [(ARCHITECTURES[(number - ENTRIES.index("utuning")) % 2], entry) for number, entry in enumerate(ENTRIES)]
 CASES = [*DIAGONAL, ("dinov2-swiglu", "lora+ssf+bitfit")]
 OTHER_CASES = [case for case in GRID if case not in CASES]
+AUGMENTED = ["--no-whole-image", "--mirror"]
 # Softmax ignores a shift of all keys, and nothing masks patches.
 NO_GRADIENT = re.compile(r"k_proj(\.bias|\.shift)|mask_token")
 
@@ -146,7 +147,7 @@ def train_each(petl, job, bases, folder, cases):
             models[case] = before, loaded.model
             return loaded
 
-        flags = [*job, "--load", bases / case[0], "--method", case[1], "--weight-decay", 0]
+        flags = [*job, "--load", bases / case[0], "--method", case[1], "--weight-decay", 0, *AUGMENTED]
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(trainer, "load_model", load_and_keep)
             petl(flags, "--save", folder / f"one-{number}")
@@ -210,7 +211,7 @@ def test_every_method_on_the_other_architecture(petl, job, bases, photos, tmp_pa
 
 
 def test_resuming_with_augmentation_and_workers_is_exact(petl, job, runs, tmp_path):
-    flags = [*job, "--method", "utuning", "--weight-decay", 0, "--num-workers", 2, "--save", tmp_path]
+    flags = [*job, "--method", "utuning", "--weight-decay", 0, *AUGMENTED, "--num-workers", 2, "--save", tmp_path]
     petl(flags, "--stop-at-step", 2)
     assert "--method was" in petl.refuses(flags, "--method", "utuning:3")
     petl(flags)
@@ -220,7 +221,8 @@ def test_resuming_with_augmentation_and_workers_is_exact(petl, job, runs, tmp_pa
 
 
 def test_a_linear_probe_reads_its_features_from_the_cache(petl, job, bases, tmp_path, monkeypatch):
-    flags = [*job, "--load", bases / "dinov2", "--method", "linear", "--no-augment"]
+    monkeypatch.setenv("TUNEBOOK_CACHE", str(tmp_path / "cache"))
+    flags = [*job, "--load", bases / "dinov2", "--method", "linear"]
     petl(flags, "--cache-gib", 0, "--save", tmp_path / "plain")
     assert "exceed --cache-gib" in petl(flags, "--cache-gib", 1e-9, "--save", tmp_path / "too small")
     petl.on_ranks(2, [flags, "--save", tmp_path / "fills"])

@@ -61,13 +61,16 @@ def settle_length(config: Config, dataset: Images) -> tuple[Config, bool]:
     return config, config.eval_each_epoch
 
 
-def settle_rates(config: Config, choice: Choice, usual_head_rate: Callable[[], float]) -> tuple[Config, float]:
-    """The config with its learning rates, and the head's as a multiple of --lr."""
+def settle_rates(config: Config, choice: Choice, usual_head_rate: Callable[[bool], float]) -> tuple[Config, float]:
+    """The config with its learning rates, and the head's as a multiple of --lr.
+
+    `usual_head_rate` is told whether the head trains alone.
+    """
     lr, head_lr = config.lr, config.head_lr
     if list(choice) != ["linear"]:
-        head_lr = usual_head_rate() if head_lr is None else head_lr
+        head_lr = usual_head_rate(False) if head_lr is None else head_lr
     # A probe's rate is --lr. It is not recorded as --head-lr, so that it follows a resumed run's --lr too.
     elif lr is None and head_lr is None and not (config.train_part or config.freeze_cfg.train_part.backbone):
-        lr = usual_head_rate()
+        lr = usual_head_rate(True)
     lr = default_rate(choice) if lr is None else lr
     return replace(config, lr=lr, head_lr=head_lr), (lr if head_lr is None else head_lr) / lr if lr else 0.0

@@ -28,8 +28,12 @@ LEAST_SPREAD_FROZEN, LEAST_SPREAD_TUNED = 1e-4, 0.25
 MOST_ITERATIONS = 200
 
 
-def usual_head_rate(loaded: Loaded, dataset: Images) -> float:
-    """The rate at which a step of AdamW moves a logit by at most 1. Every rank must call this."""
+def usual_head_rate(loaded: Loaded, dataset: Images, config: Config, is_probe: bool) -> float:
+    """The rate at which a step of AdamW moves a logit by at most 1. Every rank must call this.
+
+    A probe that `fit_head` will train gets a tenth of it, since faster steps only overfit.
+    """
+    move = 0.1 if is_probe and config.fit_head and not Backbone(loaded.model).heads[0].weight.any() else 1
 
     def measure() -> float:
         lengths = []
@@ -39,7 +43,9 @@ def usual_head_rate(loaded: Loaded, dataset: Images) -> float:
                     with suppress(BadRow):  # It is reported when its turn comes.
                         [features] = backbone_features(loaded, [dataset.load(index, 0).inputs.to(device)])
                         lengths.append(features.abs().sum().item() + 1)  # with the bias
-        return float(f"{len(lengths) / sum(lengths):.1g}") if 0 < sum(lengths) < math.inf else METHODS["linear"].lr
+        return (
+            float(f"{move * len(lengths) / sum(lengths):.1g}") if 0 < sum(lengths) < math.inf else METHODS["linear"].lr
+        )
 
     return ranks.on_main(measure)
 
