@@ -144,6 +144,9 @@ def test_a_column_for_each_class_gives_one_label(tmp_path):
 def test_a_list_may_give_several_class_numbers(tmp_path):
     found = labels_in(tmp_path, "list.txt", "0.png 4 0\n1.png 2\n2.png 1\t0\n3.png hot dog\n", multi_label=True)
     assert found == [("4", "0"), ("2",), ("1", "0"), ("hot dog",)]
+    for text, multi_label in (("0.png 4 0\n1.png 4\n2.png 0", False), ("0.png cat dog\n1.png cat\n2.png dog", True)):
+        with pytest.raises(InputError, match="made of other labels"):
+            labels_in(tmp_path, "list.txt", text, multi_label=multi_label)
 
 
 def test_reject_uses_the_threshold_of_the_validation_data(petl, two_classes, colours, tmp_path):

@@ -20,6 +20,7 @@ WRITTEN_LIST = re.compile(r"""\[\s*(['"].*['"]|\d+(,?\s*\d+)*)\s*\]""")
 ONE_LABEL = "For several labels to an image, add --multi-label"
 MARKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 JOINING = re.compile(r"\s*[;|,]\s*")
+NUMBERS = re.compile(r"\s*\d+(\s+\d+)+\s*")
 MAYBE_JOINING = re.compile(r"\s*[;|,+&/ ]\s*")
 
 
@@ -50,7 +51,7 @@ def take_labels(fields: Fields, path: str | None, *, is_strict: bool) -> tuple[s
         return tuple(name for name in marks if fields.take(name) is not None and MARKS[marks[name]])
     value = _listed(fields.take(*LABEL_COLUMNS))
     if isinstance(value, str):
-        value = [] if value.strip() == "[]" else JOINING.split(value)
+        value = [] if value.strip() == "[]" else value.split() if NUMBERS.fullmatch(value) else JOINING.split(value)
     items = value if isinstance(value, list) else [value]
     if len(items) > 2 and {*map(str, items)} <= {"0", "1", "0.0", "1.0"}:
         raise BadRow("its labels are a row of zeros and ones. List the classes that it has, or give each a column")
@@ -138,6 +139,11 @@ def joined_labels(labels: Collection[str]) -> set[str]:
     parts = {label: frozenset(filter(None, JOINING.split(label))) for label in known}
     orders = Counter(parts.values())
     return {label for label, own in parts.items() if len(own) > 1 and (own <= known or orders[own] > 1)}
+
+
+def spaced_labels(labels: Collection[str]) -> list[str]:
+    """Those whose words are all labels too."""
+    return sorted(label for label in labels if len(words := {*label.split()}) > 1 and all(w in labels for w in words))
 
 
 def warn_of_doubtful(classes: Collection[str]) -> None:

@@ -73,7 +73,7 @@ def image_reader(config: Config, *, labelled: bool = True) -> Reader[LabelledIma
             if labelled:
                 raise Unlabelled(f"{path} is an image without a label. Give class folders, or a table of labels")
             return image_rows([path])
-        return _list_file(path, columns, config) if path.suffix.lower() == ".txt" else None
+        return _list_file(path, columns, config.encoding) if path.suffix.lower() == ".txt" else None
 
     return Reader(
         parse=parse,
@@ -121,9 +121,8 @@ def _class_folders(root: Path) -> Rows:
     return rows
 
 
-def _list_file(path: Path, columns: Collection[str], config: Config) -> Rows | None:
+def _list_file(path: Path, columns: Collection[str], encoding: str | None) -> Rows | None:
     """Each line is a path and a label. None for a table with a header, or for JSON."""
-    encoding = config.encoding
     lines = [line.strip() for line in read_text(path, encoding=encoding).split("\n")]
     if next(filter(None, lines), "").startswith(("{", "[{", "[ ")) or "[" in lines[:1]:
         return None
@@ -137,10 +136,7 @@ def _list_file(path: Path, columns: Collection[str], config: Config) -> Rows | N
             if line and not (number == 1 and set(line.lower().split()) <= set(columns)):
                 found = LIST_LINE.fullmatch(line)
                 cells = found.groups() if found else line.rsplit(maxsplit=1)
-                row: Row = dict(zip(("image", "label"), cells, strict=False))
-                if config.multi_label and re.fullmatch(r"\d+(\s+\d+)+", row.get("label") or ""):
-                    row["label"] = row["label"].split()
-                yield number, row
+                yield number, dict(zip(("image", "label"), cells, strict=False))
 
     listed = Rows.from_values(path, rows(), unit="line")
     listed.form, listed.encoding = "a list of paths and labels", encoding

@@ -29,6 +29,7 @@ from .labels import (
     merge_spellings,
     normalised,
     similar_labels,
+    spaced_labels,
     spelling_of,
     warn_of_doubtful,
 )
@@ -96,6 +97,13 @@ def _refuse_similar(records: Selection[LabelledImage], labels: list[str], known:
         problem = (
             f"{records.path} has labels that differ only in case or in how words are joined: {first_few(pairs)}. "
             "Add --similar-labels merge if they mean the same, or --similar-labels keep if they are different classes"
+        )
+        _refuse(records, [problem], config)
+    spaced = [label for label in spaced_labels({*labels}) if label not in known]
+    if spaced and config.similar_labels != "keep":
+        problem = (
+            f"{records.path} has labels that are made of other labels: {first_few(spaced)}. {ONE_LABEL}, and separate "
+            "words with `;`. If each is one class, add --similar-labels keep"
         )
         _refuse(records, [problem], config)
 
