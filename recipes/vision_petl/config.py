@@ -1,5 +1,6 @@
 """This recipe's settings, on top of the common ones."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -149,6 +150,12 @@ class Config(RunConfig):
     @property
     def augments(self) -> bool:
         return self.augment and (self.mirror or self.crop_area[0] < 1)
+
+    @classmethod
+    def before_recording(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """How a run trained that is older than these settings."""
+        earlier = {"whole_image": False, "mirror": True, "fit_head": False, "similar_labels": "keep"}
+        return {name: value for name, value in earlier.items() if name not in stored}
 
     @classmethod
     def settings_in(cls, content: dict[str, Any], path: Path) -> dict[str, Any]:

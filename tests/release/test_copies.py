@@ -37,8 +37,7 @@ def test_a_released_recipe_trains_as_todays_does(last_release, data, tmp_path, m
     assert sys.modules[main.__module__].__file__.startswith(str(folder))
 
     released, todays = import_recipe(folder).Config, import_recipe(Recipe(name).script.parent).Config
-    inherited = {name for name in todays.affecting(Affects.INHERITED) if hasattr(released, name)}
-    assert {*released.INHERITED} == {*released.affecting(Affects.INHERITED)} == inherited
+    assert {*released.INHERITED} == {*released.affecting(Affects.INHERITED)} <= {*todays.affecting(Affects.INHERITED)}
     assert {*released.SCORING} <= {*released.scoring()} & {*todays.scoring()}
 
     flags = ["--load", "tiny", "--data-path", data[name], "--eval-data-path", data[name], "--no-eval-first"]

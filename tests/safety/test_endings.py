@@ -119,6 +119,7 @@ def test_deleting_the_broken_picture_and_skipping_resumes(jobs, tmp_path, name):
 
 def test_a_class_folder_may_get_its_broken_picture_mended_but_no_other_changed(petl, tmp_path):
     flags, picture = class_folders(tmp_path / "photos")
+    flags.append("--no-fit-head")  # which would have gone without the broken image
     petl(tmp_path / "whole", flags)
     truncate(picture)
     petl(tmp_path / "run", flags, status=2)

@@ -13,16 +13,12 @@ from .backbone import describe
 from .loading import tuned_setup
 from .methods import Choice, choose_methods, default_rate, require_possible
 
-# How runs trained before these settings existed.
-UNRECORDED = {"whole_image": False, "mirror": True, "fit_head": False, "similar_labels": "keep"}
-
 
 def as_it_began(config: Config) -> Config:
     """A resumed run keeps the settings that it has recorded. This adds those that it could not record."""
     if not any((folder := config.path("save")).glob("checkpoints/step-*")) or not (folder / "args.json").is_file():
         return config
-    recorded = read_json(folder / "args.json").get("settings", {})
-    return replace(config, **{name: value for name, value in UNRECORDED.items() if name not in recorded})  # type: ignore[arg-type]
+    return replace(config, **config.before_recording(read_json(folder / "args.json").get("settings", {})))
 
 
 def settle_methods(config: Config, source: Source, classes: list[str]) -> Choice:

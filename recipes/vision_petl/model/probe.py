@@ -32,7 +32,8 @@ def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Images | N
 
     def fill(dataset: Images) -> FeatureCache:
         view = dataset.preprocess.processor.to_dict(), config.image_size, config.whole_image, config.white_level
-        cache = FeatureCache((source.cache_key(config), view, loaded.dtype, model.device.type), config.cache_gib)
+        backbone = source.without_adapters().cache_key(config)  # A loaded probe has changed only the head.
+        cache = FeatureCache((backbone, view, loaded.dtype, model.device.type), config.cache_gib)
         cache.fill(
             len(dataset),
             lambda index: [media_digest(dataset.record(index).media)],
