@@ -82,7 +82,10 @@ def usage(card: Card) -> list[str]:
             imports=IMPORTS, source=inspect.getsource(open_image), white_level=white_level, count=len(classes)
         )
         title, *lines = _without_tunebook(card, described.get("model_type", ""))
-        paragraphs = [title, card.python(opening, *lines, _answer(card, described))]
+        paragraphs = [
+            title,
+            card.python("\n\n".join(part.strip("\n") for part in (opening, *lines)), _answer(card, described)),
+        ]
     else:
         classes, methods = card.tuning["classes"], ", ".join(map(card.code, card.tuning["methods"]))
         paragraphs = [
