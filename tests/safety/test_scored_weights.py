@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests.helpers import changed_tensors, edit_json, noise, read_json, read_lines, tensors, write_lines
 from tests.safety.hooks import saved_steps
 from tunebook import RunConfig
-from tunebook.data import Reader, find_media, media_digest, open_training, survey
+from tunebook.data import Reader, find_media, media_digest, near_duplicates, open_training, survey
 from tunebook.recipes.glm4v_moe import trainer
 from tunebook.recipes.glm4v_moe.model.tiny import write_tiny
 from tunebook.weights.rounding import round_stochastically
@@ -147,7 +147,8 @@ def test_kept_pages_are_not_used_after_the_adapter_or_the_processor_changed(jobs
 
 
 def test_images_that_were_overwritten_in_place_are_checked_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "CACHED_FROM_ROWS", 1)
+    for module in (survey, near_duplicates):
+        monkeypatch.setattr(module, "CACHED_FROM_ROWS", 1)
     pictures, parsed = [noise(tmp_path / f"{n}.png", 8, 8, n) for n in range(40)], []
     config = RunConfig(
         data_path=write_lines(tmp_path / "a.jsonl", [{"image": p.name} for p in pictures]), val_ratio=0.3
@@ -156,8 +157,9 @@ def test_images_that_were_overwritten_in_place_are_checked_again(tmp_path, monke
         parse=lambda row: parsed.append(1) or find_media(row.take("image"), row.folder), shares=lambda p: [p]
     )
     open_training(config, reader)
+    parsed.clear()
     open_training(config, reader)
-    assert len(parsed) == 40
+    assert not parsed
     for original, twin in zip(pictures[:20], pictures[20:], strict=True):
         twin.write_bytes(original.read_bytes())
     training, held_out = ({media_digest(each[n]) for n in range(len(each))} for each in open_training(config, reader))
