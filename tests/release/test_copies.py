@@ -24,7 +24,7 @@ OWN_FLAGS = {
     "glm4v_moe": ["--max-new-tokens", 4, "--lora-rank", 2, "--thinking"],
     "deepseek_ocr2": ["--max-new-tokens", 4, "--lora-rank", 2, "--cache-vision"],
     "luke_squad": [],
-    "vision_petl": ["--method", "lora"],
+    "vision_petl": ["--method", "lora", "--no-whole-image", "--mirror", "--head-lr", 1e-3],
 }
 
 
@@ -42,7 +42,7 @@ def test_a_released_recipe_trains_as_todays_does(last_release, data, tmp_path, m
 
     flags = ["--load", "tiny", "--data-path", data[name], "--eval-data-path", data[name], "--no-eval-first"]
     flags += ["--train-iters", 2, "--global-batch-size", 3, "--lr", 1e-3, *OWN_FLAGS[name], "--save"]
-    Recipe(name)(flags, tmp_path / "today")
+    Recipe(name)(flags, tmp_path / "today", ["--no-fit-head"] * (name == "vision_petl"))
     monkeypatch.chdir(tmp_path)
     lines = [
         [flags, "run", "--stop-at-step", 1],

@@ -26,7 +26,7 @@ from tunebook.data import (
 )
 
 from ..config import Config
-from .labels import LABEL_COLUMNS, take_label, take_labels
+from .labels import LABEL_COLUMNS, MARKS, take_label, take_labels
 from .layout import describer, find_labelled, find_unlabelled, has_images, is_flat
 
 IMAGE_COLUMNS = ("image", "image_path", "img", "path", "file", "file_name", "filename", "filepath", "file_path")
@@ -47,6 +47,7 @@ class LabelledImage:
     label: str | None  # as it is spelled in this row
     name: str | None  # its path as the data gives it
     labels: tuple[str, ...] | None = None  # with --multi-label, for which `label` joins them
+    group_is_mark: bool = False  # Its classes are columns of 0 or 1, and `group` looks like one of them.
 
 
 def image_reader(config: Config, *, labelled: bool = True) -> Reader[LabelledImage]:
@@ -56,13 +57,14 @@ def image_reader(config: Config, *, labelled: bool = True) -> Reader[LabelledIma
         if (image := fields.take(*IMAGE_COLUMNS)) is None:
             raise _lacking("image", fields)
         name = image if isinstance(image, str) and not image.startswith("data:") else None
+        group_is_mark = not fields.keys() & {*LABEL_COLUMNS} and str(fields.get("group")).strip().lower() in MARKS
         labels = take_labels(fields, name, is_strict=labelled) if config.multi_label else None
         label = take_label(fields, name, is_strict=labelled) if labels is None else ";".join(sorted(labels))
         if labelled and label is None:
             raise _lacking("label", fields)
         if labelled:
             _refuse_unread_fields(fields)
-        return LabelledImage(find_media(image, fields.folder), label, name, labels)
+        return LabelledImage(find_media(image, fields.folder), label, name, labels, group_is_mark)
 
     def open_own(path: Path) -> Rows | None:
         if path.is_dir() and not arrow_files(path):

@@ -32,7 +32,8 @@ def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Images | N
 
     def fill(dataset: Images) -> FeatureCache:
         view = dataset.preprocess.processor.to_dict(), config.image_size, config.whole_image, config.white_level
-        cache = FeatureCache((source.cache_key(config), view, loaded.dtype, model.device.type), config.cache_gib)
+        backbone = source.without_adapters().cache_key(config)  # A loaded probe has changed only the head.
+        cache = FeatureCache((backbone, view, loaded.dtype, model.device.type), config.cache_gib)
         cache.fill(
             len(dataset),
             lambda index: [media_digest(dataset.record(index).media)],
@@ -45,7 +46,7 @@ def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Images | N
     for dataset in datasets:
         if dataset is not None and dataset.augment_seed is None:
             with evaluating(model, loaded.dtype):
-                dataset.cache = fill(dataset) if _ends_in_head(loaded, dataset.preprocess.blank) else None
+                dataset.cache = fill(dataset) if ends_in_head(loaded, dataset.preprocess.blank) else None
 
 
 def _has_dropout(model: nn.Module) -> bool:
@@ -53,7 +54,7 @@ def _has_dropout(model: nn.Module) -> bool:
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
-def _ends_in_head(loaded: Loaded, blank: torch.Tensor) -> bool:
+def ends_in_head(loaded: Loaded, blank: torch.Tensor) -> bool:
     """Whether the logits are one linear layer of one vector."""
     head, *others = Backbone(loaded.model).heads
     return (

@@ -22,7 +22,7 @@ from tunebook.data.fields import Fields, LeftOut, TooLong
 from tunebook.data.formats.pdf_tiff import DocumentPage
 from tunebook.data.images import Media, MissingMedia, file_of, media_digest, noting_media_files
 from tunebook.data.reader import GroupName, Reader
-from tunebook.data.rows import Rows
+from tunebook.data.rows import Rows, as_text
 from tunebook.data.splits import TEST, VALIDATION, split_of
 from tunebook.hardware import ranks
 from tunebook.settings.common import DataSettings
@@ -31,6 +31,7 @@ from tunebook.settings.marks import uses
 CACHED_FROM_ROWS = 20_000
 SPLIT_COLUMNS = ("split", "data_split", "set", "data_set", "subset", "partition", "phase", "fold", "usage", "sheet")
 MOST_SETTING_VALUES, ANOTHER_VALUE = 16, ...  # Rows may each have a prompt of their own.
+HAS_IMAGES = "has images"  # in `numbers`
 TOOLKIT = Path(__file__).parents[1]
 
 
@@ -81,10 +82,14 @@ def share_key(shared: Media | str) -> int:
     return int(digest(shared.split() if isinstance(shared, str) else media_digest(file_of(shared)))[:15], 16)
 
 
-def _content_key(parts: Iterable[Media | str], digest_of: Callable[[Media], str]) -> int:
+def content_key(parts: Iterable[Media | str], digest_of: Callable[[Media], str]) -> int:
     """Runs store these keys, so the rule must stay. Images count by their bytes, and texts by their words."""
     text = "\0".join([" ".join(part.split()) if isinstance(part, str) else digest_of(part) for part in parts])
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), signed=True)
+
+
+def input_key(parts: Iterable[Media | str], digest_of: Callable[[Media], str]) -> int:
+    return content_key(("input", *parts), digest_of)
 
 
 def _content_of(shared: Media | str, folder: Path) -> Media | str:
@@ -102,6 +107,13 @@ def take_split(fields: Fields) -> str | None:
             del fields[name]
             return split
     return None
+
+
+def take_group(fields: Fields) -> list[GroupName]:
+    """The user's own group, such as a patient, as something that its rows share. Spreadsheets write 12 as 12.0."""
+    value = fields.pop("group", None)
+    name = "" if value is None else as_text(value, "the group").strip().removesuffix(".0")
+    return [GroupName(f"\0group {name}")] if name else []
 
 
 def survey_rows(
@@ -147,6 +159,7 @@ def _survey_share(
                 if reader.check and split not in (VALIDATION, TEST):
                     reader.check(record)
                 fields.pop("id", None)
+                group = take_group(fields)
             except LeftOut as reason:
                 survey.left_out.append(index)
                 survey.notes[f"are left out: {reason}"] += 1
@@ -164,16 +177,16 @@ def _survey_share(
                 for name, number in fields.numbers.items():
                     survey.numbers.setdefault(name, array("q")).extend((index, number))
                 if with_keys:
-                    held = [*reader.shares(record)]
+                    held = [*reader.shares(record), *group]
                     for parts in reader.asks(record) if reader.asks else [[whole_row, *held]]:
-                        survey.inputs.extend((index, _content_key(("input", *parts), digest_of)))
+                        survey.inputs.extend((index, input_key(parts, digest_of)))
                     for shared in held:
-                        survey.contents.extend((index, _content_key([_content_of(shared, fields.folder)], digest_of)))
-                if for_split:
+                        survey.contents.extend((index, content_key([_content_of(shared, fields.folder)], digest_of)))
+                    if held and not all(isinstance(shared, str) for shared in held):
+                        survey.numbers.setdefault(HAS_IMAGES, array("q")).extend((index, 1))
+                if with_keys and for_split:
                     survey.shares.extend(survey.inputs[-2:])  # Rows that ask the same stay together too.
-                    survey.shares.extend(
-                        each for shared in reader.shares(record) for each in (index, share_key(shared))
-                    )
+                    survey.shares.extend(each for shared in held for each in (index, share_key(shared)))
                     survey.strata.setdefault(reader.stratum(record) if reader.stratum else "", array("q")).append(index)
     survey.files = {str(path): _state(path) for path in files}
     return survey
