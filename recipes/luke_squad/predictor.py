@@ -56,7 +56,7 @@ class Predictor:
         answers = evaluate(self._loaded, dataset, config, scored=False).predictions
         results = [{name: answer[name] for name in KEPT if name in answer} for answer in answers]
         for result, file in zip(results, files, strict=False):
-            result["file"] = str(file)
+            result["file"] = file
         return results[0] if is_single else results
 
     def _passage(self, given: Any) -> Any:

@@ -23,6 +23,8 @@ class Classifier:
         source = find_source(str(path))
         classes, choice = tuned_setup(source)
         view = {name: source.trained_with(name) for name in ("white_level", "image_size", "whole_image")}
+        if source.run_folder and source.trained_with("left_to_data") is None:  # an early run
+            view["white_level"] = view["white_level"] or 65535
         self._config = config = as_trained(Config(device=device, **view), source)
         self._loaded = load_model(config, source, classes, choice)
         self._preprocess = Preprocessor(config, source)

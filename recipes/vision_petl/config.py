@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from tunebook import COMMON, Affects, InputError, RunConfig, UsedBy, log
+from tunebook import COMMON, FROM_DATA, Affects, ImageSettings, InputError, RunConfig, UsedBy, log
 
 DEFAULT_EPOCHS, LEAST_DEFAULT_STEPS = 10, 50
 NONE_OF_THESE = "none of these"
@@ -32,7 +32,7 @@ class FreezeConfig:
 
 
 @dataclass(frozen=True)
-class Config(RunConfig):
+class Config(ImageSettings, RunConfig):
     USUAL_CHECKPOINTS = ("facebook/dinov2-small", "google/vit-base-patch16-224-in21k")
     RESULT_FILES = ("per_class.json", "confusion.json")
     SCORES: ClassVar = {**dict.fromkeys((*ONE_LABEL_SCORES, "macro_f1", *MULTI_LABEL_SCORES), "max"), "loss": "min"}
@@ -76,8 +76,6 @@ class Config(RunConfig):
     """The share of each class to hold out, when the data brings no evaluation split; 0 holds out nothing."""
     samples_per_class: Annotated[int | None, TRAINING, Affects.WEIGHTS] = None
     """Train on at most this many images of each class, chosen by the seed."""
-    white_level: Annotated[int | None, READING, Affects.INPUT] = None
-    """The value of white in grey images of 16 bits, such as 4095 for a camera with 12 (default: 65535)."""
     cache_gib: Annotated[float, TRAINING, Affects.JOB] = 20.0
     """The size limit for cached features of a frozen backbone; 0 turns the cache off."""
 
@@ -93,9 +91,9 @@ class Config(RunConfig):
 
     image_size: Annotated[int | None, READING, Affects.INPUT, COMMON] = None
     """The side of the square that the model sees, in pixels (default: the backbone's own)."""
-    whole_image: Annotated[bool, READING, Affects.INPUT, COMMON] = True
+    whole_image: Annotated[bool, READING, Affects.INPUT, COMMON, FROM_DATA] = True
     """Squeeze the whole image into the square. Without it, most backbones crop the centre."""
-    mirror: Annotated[bool, AUGMENTING, Affects.INPUT, COMMON] = False
+    mirror: Annotated[bool, AUGMENTING, Affects.INPUT, COMMON, FROM_DATA] = False
     """Mirror half of the training images, if left and right do not matter."""
     crop_scale: Annotated[tuple[float, ...], AUGMENTING, Affects.INPUT] = ()
     """The least share of a training image's area that a random crop keeps, and optionally the most. 1 turns the
@@ -111,7 +109,7 @@ class Config(RunConfig):
     """Answer "none of these" below the confidence that 95% of the right answers on the validation data reach."""
     reject_threshold: Annotated[float | None, RUNNING, Affects.ANSWERS] = None
     """With --reject, another least confidence."""
-    similar_labels: Annotated[Literal["stop", "merge", "keep"], READING, Affects.INPUT] = "stop"
+    similar_labels: Annotated[Literal["stop", "merge", "keep"], READING, Affects.INPUT, FROM_DATA] = "stop"
     """Whether labels such as Cat and cat, or t-shirt and tshirt, are an error, one class, or two."""
     class_weights: Annotated[Literal["none", "balanced"], TRAINING, Affects.WEIGHTS] = "none"
     """balanced: in the loss, a rare class counts as much as a common one."""
@@ -127,7 +125,7 @@ class Config(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_at_least(1, "samples_per_class", "top_k", "white_level", "image_size")
+        self.require_at_least(1, "samples_per_class", "top_k", "image_size")
         self.require_at_least(0, "head_lr", "cache_gib")
         if len(self.crop_scale) > 2 or not 0 < self.crop_area[0] <= self.crop_area[1] <= 1:
             raise InputError("--crop-scale takes the least share of the area and optionally the most, such as 0.8 1")
@@ -153,9 +151,8 @@ class Config(RunConfig):
 
     @classmethod
     def before_recording(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """How a run trained that is older than these settings."""
         earlier = {"whole_image": False, "mirror": True, "fit_head": False, "similar_labels": "keep"}
-        return {name: value for name, value in earlier.items() if name not in stored}
+        return super().before_recording(stored) | {name: earlier[name] for name in earlier if name not in stored}
 
     @classmethod
     def settings_in(cls, content: dict[str, Any], path: Path) -> dict[str, Any]:

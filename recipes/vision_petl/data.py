@@ -1,7 +1,7 @@
 """Images as samples: preprocessing and augmentation."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,17 @@ from PIL import Image
 from torchvision.transforms import InterpolationMode, v2
 
 from tunebook import BadRow, digest, seeded
-from tunebook.data import SUPERVISED_MARKS, FeatureCache, Media, PinnedRows, Sample, Selection, load_image, media_digest
+from tunebook.data import (
+    SUPERVISED_MARKS,
+    FeatureCache,
+    Media,
+    PinnedRows,
+    Sample,
+    Selection,
+    load_image,
+    media_digest,
+    with_white_level,
+)
 from tunebook.sources import Source
 
 from .config import Config
@@ -44,12 +54,16 @@ class Preprocessor:
             load_processor(source.processor_folder(config)), config.image_size, config.whole_image
         )
         require_one_shape(self.processor, config.image_size)
-        self.white_level = config.white_level
+        self._config, self.white_level = config, config.white_level
         self.blank = self(Image.new("RGB", (64, 64)))
         self.tokens = self.blank[0].numel() // (patch_size(described) or 16) ** 2 + 1
         crop = v2.RandomResizedCrop(self.blank.shape[1:], config.crop_area, interpolation=InterpolationMode.BICUBIC)
         self._crop = crop if config.crop_area[0] < 1 else None
         self._mirror = v2.RandomHorizontalFlip(0.5 * config.mirror)
+
+    def find_white_level(self, records: Selection[LabelledImage]) -> None:
+        """The first images that show one decide it, and later ones must agree."""
+        self.white_level = with_white_level(replace(self._config, white_level=self.white_level), records).white_level
 
     def save_pretrained(self, folder: Path) -> None:
         if not is_timm(self.processor):  # which is described in the model's config
@@ -80,6 +94,8 @@ class Images:
         self._numbers = {spell(name): n for spell in (self.spelling, str) for n, name in enumerate(self.classes)}
         self.fingerprint = digest(self.records.whole_fingerprint, self.records.positions.tolist())
         self.problems, self.sources = self.records.problems, self.records.sources
+        self.preprocess.find_white_level(self.records)
+        self.white_level = self.preprocess.white_level
 
     def __len__(self) -> int:
         return len(self.records)

@@ -1,12 +1,13 @@
 """What `tunebook.load` returns."""
 
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 
-from tunebook.data import find_media
+from tunebook.data import find_media, images_given
 from tunebook.sources import resolve_source
 from tunebook.training import evaluating
 
@@ -29,22 +30,23 @@ class Predictor:
         self._loaded = load_model(self._config, source, classes, choice)
 
     def predict(self, images: Any) -> Any:
-        """Classifies an image, given as a path, as bytes or as a PIL image. A list of them gives a list.
+        """Classifies an image, given as a path, bytes, an open file, an array or a PIL image.
+
+        Any iterable of them gives a list. So does a folder, and each result then names its `file`.
 
         A result has the `prediction`, its `confidence`, and the `top` classes with their probabilities. A
         multi-label model's `prediction` is a list, and it gives the `probabilities` of all classes.
         With `reject=True`, the `prediction` may be "none of these".
         """
-        if not isinstance(images, list | tuple):
-            return self.predict([images])[0]
-        loaded, size, results = self._loaded, self._config.eval_batch_size, []
+        given, is_one = images_given(images)
+        loaded, results = self._loaded, []
         with evaluating(loaded.model, loaded.dtype) as device:
-            for start in range(0, len(images), size):
-                logits = Logits(loaded.model)(
-                    torch.stack([*map(self._pixels, images[start : start + size])]).to(device)
-                )
-                results += [answer(own, loaded.classes, self._config, self._thresholds) for own in logits.cpu()]
-        return results
+            while batch := [(self._pixels(image), file) for image, file in islice(given, self._config.eval_batch_size)]:
+                logits = Logits(loaded.model)(torch.stack([pixels for pixels, _ in batch]).to(device))
+                for own, (_, file) in zip(logits.cpu(), batch, strict=True):
+                    result = answer(own, loaded.classes, self._config, self._thresholds)
+                    results.append(result | {"file": file} if file else result)
+        return results[0] if is_one else results
 
     def _pixels(self, image: Any) -> torch.Tensor:
         media = image if isinstance(image, Image.Image) else find_media(image, Path())  # It may need its white level.

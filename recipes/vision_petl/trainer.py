@@ -1,5 +1,6 @@
 """Training, top to bottom. Every rank runs all of it."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from .freeze import freeze, groups_of
 from .loss import Loss
 from .model.backbone import Backbone
 from .model.class_token import skip_unread_tokens
-from .model.defaults import as_it_began, settle_length, settle_methods, settle_rates
+from .model.defaults import settle_length, settle_methods, settle_rates
 from .model.head import fit_head, usual_head_rate
 from .model.loading import Logits, load_model, require_it_runs, start_prompts
 from .model.probe import cache_features, collate
@@ -29,9 +30,6 @@ from .model.tiny import write_tiny
 from .scores.rejection import require_threshold_source, store_threshold
 from .verbs import demo
 from .verbs.card import write_card
-
-# What a resumed run may not change, besides its method.
-FIXED = ("white_level", "image_size", "whole_image", "multi_label")
 
 
 def train(config: Config) -> None:
@@ -42,10 +40,10 @@ def train(config: Config) -> None:
         is_demo = not config.has_data
         if is_demo:
             config = run.with_demo_data(demo.write_data, "train", "test")
-        config = as_it_began(config)
         source = resolve_source(config, write_tiny, run.folder)
         preprocess = Preprocessor(config, source)
         dataset, held_out = open_splits(config, preprocess, (source.tuning or {}).get("classes"), run.pinned_rows)
+        config = replace(config, white_level=preprocess.white_level)
         require_threshold_source(config, has_validation=held_out is not None)
         choice = settle_methods(config, source, dataset.classes)
         config, evaluates_each_epoch = settle_length(config, dataset)
@@ -63,7 +61,7 @@ def train(config: Config) -> None:
             batches,
             evaluates=held_out is not None,
             evaluates_each_epoch=evaluates_each_epoch,
-            identity={"--method": choice} | {f"--{name.replace('_', '-')}": getattr(config, name) for name in FIXED},
+            identity={"--method": choice} | fixed_view(config),
         )
 
         freeze(model, choice, config)
@@ -107,3 +105,13 @@ def train(config: Config) -> None:
         run.finish(evaluation)
         if is_demo:
             demo.suggest_next(config)
+
+
+def fixed_view(config: Config) -> dict[str, Any]:
+    """What a resumed run may not change. Early runs recorded a white level of 65535 as none."""
+    flags = {
+        "--image-size": config.image_size,
+        "--whole-image": config.whole_image,
+        "--multi-label": config.multi_label,
+    }
+    return {"--white-level": None if config.white_level == 65535 else config.white_level} | flags

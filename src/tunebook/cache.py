@@ -27,7 +27,9 @@ GIB = 2**30
 LARGEST_DEFAULT_LIMIT = 500 * GIB  # two copies of a model of 100 billion parameters
 BOOKS = ".ledger"
 # An entry with such a name is tunebook's, even if the ledger has lost it or is younger.
-OWN_KINDS = re.compile(r"downloads|tables|unpacked|windows|features|costs|surveys|rows-\d+-.+|weights-\d+")
+OWN_KINDS = re.compile(
+    r"downloads|tables|unpacked|windows|features|costs|surveys|near-duplicates|rows-\d+-.+|weights-\d+"
+)
 OWN_NAMES = re.compile(r"[0-9a-f]{16}(-[0-9a-f]{16})?")
 
 

@@ -18,7 +18,11 @@ RECIPES = ("glm4v_moe", "deepseek_ocr2", "luke_squad", "vision_petl")
 GONE = ("began_in_first_release", "check_data", "text_field", "Records")
 # Members and arguments that served only the recipes of version 0.1.0.
 # The changelog has a step for each.
-CHANGED_DEFAULTS = {"glm4v_moe": {"thinking"}, "luke_squad": {"max_question_length", "max_answer_length"}}
+CHANGED_DEFAULTS = {
+    "vision_petl": {"whole_image", "mirror"},
+    "glm4v_moe": {"thinking"},
+    "luke_squad": {"max_question_length", "max_answer_length"},
+}
 GONE_MEMBERS = ("Run.evaluation_due", "Run.log_evaluation", "Run.choose_weights")
 GONE_ARGUMENTS = {"choose_validation": "grouped", "generate_and_score": "score_filter", "Batch": "ends_epoch"}
 

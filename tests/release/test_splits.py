@@ -23,7 +23,14 @@ def test_a_released_run_resumes_with_its_own_split(last_release, tmp_path, own):
         {"PYTHONPATH": f"{last_release}/src"},
     )
     for more in (["--save", tmp_path / "whole"], ["--stop-at-step", 2, "--save", tmp_path / "stopped"]):
-        command = [sys.executable, "-P", "-m", "tunebook", "vision_petl", *command_line([flags, more])]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "tunebook",
+            "vision_petl",
+            *command_line([flags, more], has_overlap_flag=False),
+        ]
         subprocess.run(command, env=os.environ | variables, check=True)
     assert "resuming after step 2" in Recipe("vision_petl")(flags, "--save", tmp_path / "stopped")
     Recipe("vision_petl")(flags, "--train-iters", 1, "--save", tmp_path / "new")

@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+from PIL import Image
 
 from tests.helpers import Recipe, noise, read_json, read_lines, steps, write_lines
 from tunebook import InputError, RunConfig
@@ -154,3 +155,28 @@ def test_rows_of_no_known_split_stop_until_a_flag_chooses(tmp_path, form):
     for choice, expected in (("train", [{"train", "extra"}, {"test"}]), ("skip", [{"train"}, {"test"}])):
         found = open_training(RunConfig(data_path=path, splits=(f"{name}={choice}",)), TEXTS)
         assert [{*texts(side)} for side in found] == expected
+
+
+def test_copies_of_evaluation_images_count_as_those_images(base_model, tmp_path):
+    for number in range(4):
+        photo = Image.open(noise(tmp_path / "small.png", 4, 4, number)).resize((96, 96), Image.Resampling.BICUBIC)
+        photo.save(tmp_path / f"{number}.png")
+        photo.resize((64, 64)).save(tmp_path / f"{number}.jpg", quality=90)
+    training = [asked(question, images=[f"{image}.jpg"]) for question, image in ((0, 0), (9, 1), (2, 3))]
+    test = [asked(number, images=[f"{number}.png"]) for number in range(3)]
+    flags = ["--data-path", write_lines(tmp_path / "a.jsonl", training), "--load", base_model, *BRIEF]
+    flags += ["--eval-data-path", write_lines(tmp_path / "b.jsonl", test)]
+    assert "near-duplicates of evaluation rows: " + f"{tmp_path}/a.jsonl, line 1\n" in glm(
+        flags, "--save", tmp_path / "run"
+    )
+    assert read_json(tmp_path / "run/eval.json")["unseen/samples"] == 2
+    glm(flags, "--allow-overlap", "--save", tmp_path / "kept")
+    scores = read_json(tmp_path / "kept/eval.json")
+    assert (scores["trained_on"], scores["unseen/samples"]) == (1, 1)
+
+
+def test_a_group_on_both_sides_is_scored_apart(tmp_path):
+    test = write_lines(tmp_path / "b.jsonl", [{"text": "b", "group": "1"}, {"text": "c", "group": 2}])
+    config = RunConfig(data_path=write_texts(tmp_path / "a.jsonl", "a", group=1), eval_data_path=test)
+    scores = open_training(config, TEXTS)[1].sources.scores({0: {}, 1: {"n": 2}}, lambda rows: {"rows": rows})
+    assert scores == {"unseen/rows": [{"n": 2}]}

@@ -219,7 +219,7 @@ def test_a_run_that_recorded_no_such_settings_resumes_as_it_began(petl, job, pho
     )
     petl(flags, earlier, "--save", tmp_path / "whole")
     petl(flags, earlier, "--stop-at-step", 1, "--save", tmp_path / "run")
-    names = ("whole_image", "mirror", "fit_head", "similar_labels")
+    names = ("whole_image", "mirror", "fit_head", "similar_labels", "left_to_data")
     edit_json(tmp_path / "run/args.json", lambda args: [args["settings"].pop(name) for name in names])
     petl(flags, "--save", tmp_path / "run")
     assert_same_training(tmp_path / "run", tmp_path / "whole")

@@ -163,16 +163,15 @@ def test_each_source_has_its_loss_and_its_scores(petl, bases, photos, tmp_path):
     assert {name: scores[f"own/{name}"] for name in alone} == pytest.approx(alone) and scores["samples"] == 5
 
 
-def test_the_white_level_is_warned_of_and_travels_with_the_run(petl, bases, tmp_path):
+def test_the_white_level_is_found_and_travels_with_the_run(petl, bases, tmp_path):
     for number in range(4):
         values = np.random.default_rng(number).integers(0, 256, (8, 8))
         for folder, pixels in (("8", values.astype(np.uint8)), ("12", np.rint(values * 4095 / 255).astype(np.uint16))):
             (tmp_path / folder / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(tmp_path / folder / "ab"[number % 2] / f"{number}.png")
     flags = ["--load", bases / "vit", "--data-path", tmp_path / "12", "--epochs", 2, "--lr", 0.1, "--save"]
-    assert "give --white-level 4095" in petl(flags, tmp_path / "dark")
     for verb in ("check", "train"):
-        assert "nearly black" not in petl(verb, flags, tmp_path / "run", "--white-level", 4095)
+        assert "nearly black" not in petl(verb, flags, tmp_path / "run")
 
     classifier, names = Classifier(tmp_path / "run/export", "cpu"), ["a/0.png", "a/2.png", "b/1.png", "b/3.png"]
     expected = classifier.predict([tmp_path / "8" / name for name in names])

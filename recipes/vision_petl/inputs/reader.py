@@ -20,7 +20,6 @@ from tunebook.data import (
     is_image,
     is_stray,
     lower_keys,
-    media_digest,
     read_text,
     split_of,
 )
@@ -80,8 +79,8 @@ def image_reader(config: Config, *, labelled: bool = True) -> Reader[LabelledIma
         columns=columns,
         open=open_own,
         find_parts=find_labelled if labelled else find_unlabelled,
-        # `check` would look at an image without its white level, and call it nearly black.
-        shares=lambda record: [media_digest(record.media) if config.white_level else record.media],
+        shares=lambda record: [record.media],
+        asks=lambda record: [[record.media]],
         stratum=lambda record: record.label or "",
         purpose=f"labelled: {labelled}" + " multi-label" * config.multi_label,
     )

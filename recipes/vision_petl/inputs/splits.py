@@ -34,7 +34,6 @@ from .labels import (
     warn_of_doubtful,
 )
 from .reader import LabelledImage, image_reader
-from .white_level import warn_of_white_level
 
 CLASSES_NAMED = 100
 VALIDATION_RATIO = 0.2
@@ -59,7 +58,7 @@ def choose_images(
 
     Those that a loaded run has `known` come first, in its spelling.
     """
-    is_resumed, spelling = bool(pinned and pinned.left_out), spelling_of(config)
+    spelling = spelling_of(config)
     records, other = open_training(
         config, image_reader(config), ratio_is_fallback=True, for_split=config.validate, pinned=pinned
     )
@@ -78,12 +77,11 @@ def choose_images(
     if training.labels and not classes:
         raise InputError(f"no image of {records.path} has a label")
     warn_of_doubtful(classes)
-    warn_of_white_level(records, config.white_level)
 
     if config.samples_per_class:
         training = training.only(_few_of_each_class(training, held_out, class_of, config))
     if config.validate:
-        training, held_out = _split_for_validation(training, is_resumed=is_resumed)
+        training, held_out = _split_for_validation(training)
     _log_classes("training on", training.records, map(class_of.__getitem__, training.counts().elements()))
     if held_out:
         _require_known(held_out, classes, config)
@@ -108,11 +106,11 @@ def _refuse_similar(records: Selection[LabelledImage], labels: list[str], known:
         _refuse(records, [problem], config)
 
 
-def _split_for_validation(training: Labelled, *, is_resumed: bool) -> tuple[Labelled, Labelled]:
+def _split_for_validation(training: Labelled) -> tuple[Labelled, Labelled]:
     records = training.records
     # A resumed run without a record of these rows chose them before near-duplicates were looked for.
-    choose = partial(choose_validation, records, VALIDATION_RATIO, near_duplicates=not is_resumed)
-    if not (chosen := records.pinned.validation_rows(records.fingerprint, VALIDATION_RATIO, choose, records.where)):
+    choose = partial(choose_validation, records, VALIDATION_RATIO, near_duplicates=not records.pinned.has_begun)
+    if not (chosen := records.pinned.validation_rows(records.fingerprint, VALIDATION_RATIO, choose)):
         raise InputError("no class has two training images that may be parted, so none can be held out for validation")
     return training.only(sorted({*range(len(training.labels))} - {*chosen})), training.only(chosen)
 
@@ -123,7 +121,6 @@ def choose_held_out(config: Config, classes: list[str] | None = None) -> tuple[L
     _refuse_similar(held_out.records, [*held_out.counts()], classes or (), config)
     classes = classes or in_order(merge_spellings(held_out.counts(), spelling_of(config)).values())
     _require_known(held_out, classes, config)
-    warn_of_white_level(held_out.records, config.white_level)
     return held_out, classes
 
 
@@ -132,9 +129,7 @@ def choose_inputs(config: Config) -> Selection[LabelledImage]:
     if bool(config.images) == bool(config.data_path):
         raise InputError("predict takes either --images or --data-path")
     rows = image_rows(config.images) if config.images else None
-    records = open_inputs(config, image_reader(config, labelled=False), rows)
-    warn_of_white_level(records, config.white_level)
-    return records
+    return open_inputs(config, image_reader(config, labelled=False), rows)
 
 
 def _labelled(records: Selection[LabelledImage], config: Config) -> Labelled:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tunebook import InputError, first_few, log, read_json
+from tunebook import InputError, first_few, log
 from tunebook.data import Batches
 from tunebook.sources import Source
 
@@ -12,13 +12,6 @@ from ..data import Images
 from .backbone import describe
 from .loading import tuned_setup
 from .methods import Choice, choose_methods, default_rate, require_possible
-
-
-def as_it_began(config: Config) -> Config:
-    """A resumed run keeps the settings that it has recorded. This adds those that it could not record."""
-    if not any((folder := config.path("save")).glob("checkpoints/step-*")) or not (folder / "args.json").is_file():
-        return config
-    return replace(config, **config.before_recording(read_json(folder / "args.json").get("settings", {})))
 
 
 def settle_methods(config: Config, source: Source, classes: list[str]) -> Choice:

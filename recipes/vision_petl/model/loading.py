@@ -64,7 +64,7 @@ def as_trained(config: Config, source: Source) -> Config:
 
 def with_trained_view(config: Config, source: Source) -> Config:
     """A classifier that has no record of its view was trained with that of its image processor."""
-    if not config.whole_image or source.trained_with("whole_image") is not None:
+    if "whole_image" not in config.left_to_data or source.trained_with("whole_image") is not None:
         return config
     log.info("%s gets images as its own processor frames them", source.name)
     return replace(config, whole_image=False)

@@ -31,7 +31,7 @@ def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Images | N
         return [{"features": row} for row in backbone_features(loaded, images)]
 
     def fill(dataset: Images) -> FeatureCache:
-        view = dataset.preprocess.processor.to_dict(), config.image_size, config.whole_image, config.white_level
+        view = dataset.preprocess.processor.to_dict(), config.image_size, config.whole_image, dataset.white_level
         backbone = source.without_adapters().cache_key(config)  # A loaded probe has changed only the head.
         cache = FeatureCache((backbone, view, loaded.dtype, model.device.type), config.cache_gib)
         cache.fill(

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 IMPORTS = "from typing import Any\n\nimport numpy as np\nfrom PIL import Image, ImageOps\n"
 
 
-def open_image(path: str, white_level: int = 65535) -> Image.Image:
+def open_image(path: str, white_level: int | None = None) -> Image.Image:
     """Upright, in 8 bits, and with transparent parts on white."""
     opener: Any = Image.open
     if str(path).lower().endswith((".heic", ".heif")):
@@ -17,8 +17,10 @@ def open_image(path: str, white_level: int = 65535) -> Image.Image:
         image = ImageOps.exif_transpose(file)
     if image.mode.startswith("I") or image.mode == "F":
         values = np.asarray(image, np.float32)
-        if image.mode == "F" and white_level == 65535:
-            white_level = 1 if values.max() <= 1 else 255
+        usual, peak = (255, 1023, 4095, 16383, 65535), values.max()
+        if image.mode == "F" and peak <= 255 and white_level in (None, *usual):
+            white_level = 1 if peak <= 1 else 255
+        white_level = white_level or next((level for level in usual if peak <= level + 1), usual[-1])
         image = Image.fromarray(np.rint(values.clip(0, white_level) * (255 / white_level)).astype(np.uint8))
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 

@@ -60,8 +60,8 @@ def check_records(datasets: Sequence[Any], warnings_of: Callable[[Any, Any], Ite
 def _warn_of_dull_images(records: Selection[Any], white_level: int | None) -> None:
     seen, dull = set[int](), dict[str, list[str]]()
     for index in track(range(len(records)), "looking at images", len(records)):
-        for shared in records.shares[0].file.reader.shares(records[index]):
-            if not isinstance(shared, str) and (key := share_key(shared)) not in seen:
+        for shared in records.images(index):
+            if (key := share_key(shared)) not in seen:
                 seen.add(key)
                 if fault := _dullness(shared, white_level):
                     dull.setdefault(fault, []).append(

@@ -99,7 +99,7 @@ def _found_again(run: Path, config: DataSettings, reader: Reader[Any]) -> SeenRo
         if held_out is None and earlier.val_ratio:
             if pinned.has_new_data:
                 raise InputError(f"{training.path} has changed since")
-            choose = partial(choose_validation, training, earlier.val_ratio)
+            choose = partial(choose_validation, training, earlier.val_ratio, near_duplicates=False)
             chosen = pinned.validation_rows(training.fingerprint, earlier.val_ratio, choose)
             training, held_out = training.only(np.delete(np.arange(len(training)), chosen)), training.only(chosen)
     except InputError as error:

@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tunebook.cache import cache_folder
+from tunebook.cache import cache_folder, keep, note_written
 from tunebook.console import track
 from tunebook.core.errors import BadRow
 from tunebook.core.files import digest, file_digest, new_file
 from tunebook.data.formats.pdf_tiff import DocumentPage, as_stream
 from tunebook.data.images import MAX_PIXELS, Media, load_image, media_digest
 from tunebook.data.selection import Selection
+from tunebook.data.survey import HAS_IMAGES
 from tunebook.hardware import ranks
 
 CACHED_FROM_ROWS = 1000
@@ -40,6 +41,8 @@ class ImageGroups:
     """Each array has an entry for each image of each record. Blank and unreadable images have none."""
 
     rows: np.ndarray  # the record's index, counting on from one selection to the next
+    places: np.ndarray  # among the record's images
+    contents: np.ndarray  # the same number for the same bytes
     groups: np.ndarray  # the same number for an image and all its copies
     is_page: np.ndarray  # whether it is a page of a PDF or a TIFF
 
@@ -47,15 +50,16 @@ class ImageGroups:
 def group_images(*selections: Selection[Any]) -> ImageGroups:
     """Of the images that the records' readers name in `shares`. Every rank must call this."""
     starts = np.cumsum([0, *map(len, selections)])
+    has_images = np.concatenate([each.numbers(HAS_IMAGES) for each in selections])
 
     def images_of(row: int) -> list[Media]:
+        if not has_images[row]:
+            return []
         number = int(starts.searchsorted(row, "right")) - 1
-        records = selections[number]
-        shared = records.shares[0].file.reader.shares(records[row - starts[number]])
-        return [each for each in shared if not isinstance(each, str)]
+        return selections[number].images(row - starts[number])
 
-    path = _cache_path(selections) if starts[-1] >= CACHED_FROM_ROWS else None
-    if found := ranks.on_main(lambda: path and _read_cached(path)):
+    path = _cache_path(selections) if has_images.sum() >= CACHED_FROM_ROWS else None
+    if found := ranks.on_main(lambda: path and _read_cached(keep(path))):
         return found
     found = find_groups(int(starts[-1]), images_of)
     if path and ranks.is_main():
@@ -63,6 +67,7 @@ def group_images(*selections: Selection[Any]) -> ImageGroups:
             path.parent.mkdir(parents=True, exist_ok=True)
             with new_file(path) as hidden, hidden.open("wb") as file:
                 np.savez(file, **vars(found))
+            note_written(path)
     return found
 
 
@@ -100,7 +105,7 @@ def find_groups(rows: int, images_of: Callable[[int], Sequence[Media]]) -> Image
         originals[alike[[*confirmed]]] = alike[[*confirmed.values()]]
     while (originals != originals[originals]).any():
         originals = originals[originals]
-    return ImageGroups(entries["row"], originals[numbers], entries["is_page"] > 0)
+    return ImageGroups(entries["row"], entries["place"], entries["content"], originals[numbers], entries["is_page"] > 0)
 
 
 def _my_share(count: int, description: str) -> Iterable[int]:

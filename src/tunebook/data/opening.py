@@ -9,7 +9,15 @@ import numpy as np
 from tunebook.core.errors import InputError, log
 from tunebook.data.earlier_runs import GO_ON, recorded_rows, rows_held_out_before, seen_rows
 from tunebook.data.given_splits import find_named_parts, given_evaluation, given_training, rows_of, select
-from tunebook.data.overlap import having, keys_of, mark_familiar, require_untrained, validation_rows, without_evaluated
+from tunebook.data.overlap import (
+    having,
+    keys_of,
+    mark_familiar,
+    require_untrained,
+    validation_rows,
+    without_evaluated,
+    without_twins,
+)
 from tunebook.data.pinned_rows import PinnedRows
 from tunebook.data.reader import Reader
 from tunebook.data.rows import Rows
@@ -49,6 +57,9 @@ def open_training(
         training, held_out = _split_off(training, eval_reader, earlier, config, is_optional=ratio_is_fallback)
     held_out = held_out and _at_most(held_out, config)
     training = _at_most(without_evaluated(training, held_out, earlier, config), config)
+    if held_out and not is_split:
+        training, given_away = without_twins(training, held_out, config)
+        earlier |= SeenRows(trained=given_away)
     pinned.seen = earlier | SeenRows(keys_of(training), keys_of(held_out))
     if held_out:
         is_trained = mark_familiar(held_out, pinned.seen.trained)

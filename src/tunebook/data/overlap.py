@@ -10,6 +10,7 @@ from tunebook.data.holdout import choose_validation
 from tunebook.data.samples import NEW, SHARED, TRAINED_ON
 from tunebook.data.seen_rows import SeenRows
 from tunebook.data.selection import Selection
+from tunebook.data.twins import find_twins
 from tunebook.settings.common import DataSettings
 
 T = TypeVar("T")
@@ -44,7 +45,8 @@ def validation_rows(records: Selection[Any], ratio: float, earlier: SeenRows) ->
     """Those that earlier runs have held out, and a share of those that they have never seen."""
     is_trained, is_reserved = having(records, earlier.trained), having(records, earlier.held_out)
     if len(new := np.flatnonzero(~is_trained & ~is_reserved)) == len(records):
-        return choose_validation(records, ratio)
+        # A run that began without a record of its rows chose them before near-duplicates were looked for.
+        return choose_validation(records, ratio, near_duplicates=not records.pinned.has_begun)
     kept = np.flatnonzero(is_reserved & ~np.isin(evaluated_inputs(records), earlier.trained))
     log.info("the run in --load has trained on %d of these rows, and held out %d", is_trained.sum(), len(kept))
     if (lacking := ratio * len(records) - len(kept)) < 1 or not len(new):
@@ -71,6 +73,21 @@ def without_evaluated(
         _places(training, np.array(left_out)),
     )
     return training.only(np.delete(np.arange(len(training)), left_out))
+
+
+def without_twins(
+    training: Selection[T], held_out: Selection[T], config: DataSettings
+) -> tuple[Selection[T], np.ndarray]:
+    """Likewise for copies of images. Also gives the evaluation's keys that the rest gives away. Every rank must call."""
+    twins, pinned = find_twins(training, held_out), training.pinned
+    is_kept_whole = config.allow_overlap or pinned.has_begun or len(twins.repeats) == len(training)
+    left_out = pinned.evaluated.setdefault(f"{training.fingerprint} copies", [] if is_kept_whole else twins.repeats)
+    given_away = [key for row in twins.given_away.keys() - {*left_out} for key in twins.given_away[row]]
+    if left_out:
+        places = _places(training, np.array(left_out))
+        log.warning("%d training row(s) are left out, as near-duplicates of evaluation rows: %s", len(left_out), places)
+        training = training.only(np.delete(np.arange(len(training)), left_out))
+    return training, np.array(given_away, dtype=np.int64)
 
 
 def _evaluated(

@@ -13,7 +13,7 @@ import numpy as np
 from tunebook.core.errors import BadRow, first_few, log
 from tunebook.core.files import digest
 from tunebook.data.fields import Fields, Naming
-from tunebook.data.images import allowing_missing_media, file_of
+from tunebook.data.images import Media, allowing_missing_media, file_of
 from tunebook.data.pinned_rows import PinnedRows
 from tunebook.data.reader import Reader
 from tunebook.data.rows import Rows
@@ -174,10 +174,17 @@ class Selection(Generic[T]):
         file, row = self._find(index)
         return file.rows.where(row)
 
+    def images(self, index: int) -> list[Media]:
+        """Those that its reader `shares`, videos among them."""
+        return [each for each in self._find(index)[0].reader.shares(self[index]) if not isinstance(each, str)]
+
+    def inputs(self, index: int) -> list[Sequence[Media | str]]:
+        """What its reader `asks`, if it says."""
+        return [*asks(self[index])] if (asks := self._find(index)[0].reader.asks) else []
+
     def describe(self, index: int) -> str:
         """One line with its place, its id, and the files of its images."""
-        shared = self._find(index)[0].reader.shares(self[index])
-        files = [str(each) for each in shared if not isinstance(each, str) and isinstance(file_of(each), Path)]
+        files = [str(each) for each in self.images(index) if isinstance(file_of(each), Path)]
         return f"{self.where(index)}, id {self.id(index)!r}" + "".join(f", {name!r}" for name in files)
 
     @contextmanager

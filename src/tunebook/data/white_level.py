@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tunebook.core.errors import InputError, log
-from tunebook.data.images import Media, deep_peak, white_level_of
+from tunebook.data.images import deep_peak, white_level_of
 from tunebook.data.selection import Selection
 from tunebook.settings.common import ImageSettings
 
@@ -41,10 +41,8 @@ def with_white_level(config: C, *selections: Selection[Any] | None) -> C:
 def _peaks(records: Selection[Any]) -> list[tuple[int, str]]:
     """Of images from all over the data. A black one tells nothing."""
     found: list[tuple[int, str]] = []
-    shares = records.shares[0].file.reader.shares
     for index in records.some(ROWS_SAMPLED):
-        images: list[Media] = [each for each in shares(records[index]) if not isinstance(each, str)]
-        found += [(peak, records.where(index)) for peak in map(deep_peak, images[:2]) if peak]
+        found += [(peak, records.where(index)) for peak in map(deep_peak, records.images(index)[:2]) if peak]
         if len(found) >= IMAGES_DECODED:
             break
     return found

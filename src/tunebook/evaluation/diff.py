@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict, deque
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from tunebook.evaluation.formatting import format_interval, format_number
 from tunebook.evaluation.intervals import difference_interval
 from tunebook.evaluation.measures import Measure
 from tunebook.evaluation.pages.render import as_text, render
-from tunebook.evaluation.result import Evaluation
+from tunebook.evaluation.result import REVISED_SCORES, Evaluation
 from tunebook.results import SAMPLES_FILE, SCORES_FILE, write_results
 from tunebook.settings.marks import flag
 from tunebook.sources.run_files import BEFORE_FOLDER, is_run
@@ -35,6 +36,9 @@ def diff(first: Path, second: Path | None, save: Path) -> None:
     a = _read(folders[0])
     if differing := [flag(name) for name in a.rules.keys() & b.rules.keys() if a.rules[name] != b.rules[name]]:
         raise InputError(f"these were scored by different rules: {', '.join(sorted(differing))}. {SCORE_AGAIN}")
+    if revised := [name for name in REVISED_SCORES if name in a.measures and a.formulas != b.formulas]:
+        log.info("%s had other formulas in one of these, and cannot be compared. %s", ", ".join(revised), SCORE_AGAIN)
+        a = replace(a, measures={name: a.measures[name] for name in a.measures if name not in revised})
     # With --eval-generate, only some samples were answered before training.
     a, b = _paired(a, b, folders, may_lack=not second)
 

@@ -28,6 +28,9 @@ from tunebook.results import (
 )
 from tunebook.settings.common import ModelSettings
 
+# The version of the scores' formulas, and the scores that differ from those of the version before.
+FORMULAS, REVISED_SCORES = 2, ("teds", "edit_distance", "field_f1", "iou")
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -42,6 +45,7 @@ class Evaluation:
     measures: dict[str, Measure] = field(default_factory=dict)
     subjects: list[Subject] = field(default_factory=list)
     rules: dict[str, Any] = field(default_factory=dict)  # the settings that decide what counts as right
+    formulas: int = FORMULAS
 
     @cached_property
     def intervals(self) -> dict[str, Interval]:
@@ -72,7 +76,12 @@ class Evaluation:
             measures = {name: vars(measure) for name, measure in self._finite_measures().items()}
             settings = config.values(config.scoring()) if config else {}
             settings |= {"load": without_secrets(config.load)} if config and config.load else {}
-            samples = {"format_version": FORMAT_VERSION, "rules": self.rules, "settings": settings}
+            samples = {
+                "format_version": FORMAT_VERSION,
+                "formulas": self.formulas,
+                "rules": self.rules,
+                "settings": settings,
+            }
             samples |= {"measures": measures, "subjects": [*map(vars, self.subjects)]}
             doubts = (self.predictions[place] | {"files": self.subjects[place].files} for place in self.doubtful())
             texts |= {SAMPLES_FILE: json_line(samples), DOUBTS_FILE: "".join(map(json_line, doubts))}
@@ -101,6 +110,7 @@ class Evaluation:
                 measures={name: Measure(**measure) for name, measure in stored["measures"].items()},
                 subjects=[Subject(**subject) for _, subject in pairs],
                 rules=stored["rules"],
+                formulas=stored.get("formulas", 1),
             )
         except (OSError, ValueError, KeyError, TypeError):
             raise InputError(f"{folder / PREDICTIONS_FILE} is missing, or does not go with {SAMPLES_FILE}") from None

@@ -21,7 +21,7 @@ RUNNING_AND_PLAN = UsedBy("train", "eval", "predict", "plan")
 READING = UsedBy("train", "eval", "predict", "check", "plan")
 LOADING = UsedBy("train", "eval", "predict", "export")
 COMMON = "most jobs need it, so --help shows it"
-FROM_DATA = "unless a flag gives it, in this run or in the one that --load names, the data decides it"
+FROM_DATA = "unless a flag gives it, here or in the run that --load names, each training run decides it anew"
 
 
 class Affects(enum.Flag):
