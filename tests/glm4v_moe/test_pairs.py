@@ -93,7 +93,19 @@ def test_every_kind_of_row_keeps_its_prompt_and_its_answer(glm, base, tmp_path):
     inline = "data:image/png;base64," + base64.b64encode((tmp_path / "a.png").read_bytes()).decode()
     rows.append({"query": "<image>Inline?", "response": "Yes.", "images": [inline], "max_pixels": 5000})
     data = write_lines(tmp_path / "rows.jsonl", rows)
-    glm("pairs", "--load", base, "--data-path", data, *SHORT, "--system", "Be exact.", "--save", tmp_path / "out")
+    glm(
+        "pairs",
+        "--load",
+        base,
+        "--data-path",
+        data,
+        *SHORT,
+        "--thinking",
+        "--system",
+        "Be exact.",
+        "--save",
+        tmp_path / "out",
+    )
 
     processor, config = AutoProcessor.from_pretrained(base), Config()
     before = conversations(data, processor, replace(config, system="Be exact."), training=False)

@@ -192,7 +192,7 @@ def test_predict_takes_any_iterable(model, tmp_path):
         (iter(ROWS),),
     ):
         assert model.predict(*given) == expected
-    files = [{"file": str(tmp_path / f"{number}.txt")} for number in range(4)]
+    files = [{"file": tmp_path / f"{number}.txt"} for number in range(4)]
     assert model.predict(questions, tmp_path) == [*map(dict.__or__, expected, files)]
     assert model.predict(ROWS[0]) == model.predict(questions[0], io.StringIO(passages[0]))
     assert model.predict(iter([]), "In Oslo.") == []

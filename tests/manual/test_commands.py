@@ -79,7 +79,7 @@ def write_inputs(recipe, folder):
     (folder / "bucket/squad").mkdir(parents=True, exist_ok=True)
     for name in ("train-v1.1", "dev-v1.1", "train-v1.1-first44", "xquad.en"):
         for place in (folder, folder / "bucket/squad"):
-            (place / f"{name}.json").write_text(squad)
+            (place / f"{name}.json").write_text(squad.replace("Where?", f"Where in {name}?"))
 
 
 class Reader:

@@ -45,7 +45,7 @@ def test_repeating_a_finished_run_changes_no_record(glm, tmp_path):
     assert "has finished its training with --lr 0.001" in glm(run, lora, "--lr", 1e-6, status=2)
     assert "no effect: --recompute" in glm(run, lora, "--recompute")
     assert read_json(run / "args.json")["settings"] == before[1]
-    assert read_json(run / "export/args.json")["settings"].items() <= before[1].items()
+    assert read_json(run / "export/args.json")["settings"].items() <= (before[1] | {"thinking": False}).items()
     assert all(contents(run / "export")[name] == before[0][name] for name in before[0] if name != "args.json")
 
 

@@ -78,7 +78,7 @@ def without_evaluated(
 def without_twins(
     training: Selection[T], held_out: Selection[T], config: DataSettings
 ) -> tuple[Selection[T], np.ndarray]:
-    """Likewise for copies of images. Also gives the evaluation's keys that the rest gives away. Every rank must call."""
+    """Likewise for copies of images. Also gives the keys that the rest gives away. Every rank must call this."""
     twins, pinned = find_twins(training, held_out), training.pinned
     is_kept_whole = config.allow_overlap or pinned.has_begun or len(twins.repeats) == len(training)
     left_out = pinned.evaluated.setdefault(f"{training.fingerprint} copies", [] if is_kept_whole else twins.repeats)
