@@ -21,6 +21,7 @@ from tunebook.environment import launched_as_rank
 T = TypeVar("T")
 
 SECONDS_BETWEEN_PLAIN_LINES = 15
+SECONDS_BETWEEN_UPDATES = 0.02
 
 URL = re.compile(r"[A-Za-z][\w+.-]*:/\S+")  # A `Path` leaves one of its two slashes.
 # A password may hold slashes, and must then be told from a port.
@@ -115,13 +116,15 @@ def progress_bar() -> Progress:
 @contextmanager
 def counting(description: str, total: int | None = None) -> Iterator[Callable[[], None]]:
     """Yields a function to call after each piece of work. A terminal gets a bar, and a log an occasional plain line."""
-    last_line, done = monotonic(), 0
+    last_line, last_drawn, done = monotonic(), 0.0, 0
 
     def advance() -> None:
-        nonlocal last_line, done
-        done += 1
-        bar.advance(task)
-        if monotonic() - last_line > SECONDS_BETWEEN_PLAIN_LINES:
+        nonlocal last_line, last_drawn, done
+        done, now = done + 1, monotonic()
+        if now - last_drawn > SECONDS_BETWEEN_UPDATES:  # An update takes as long as a tenth of a row's check.
+            bar.update(task, completed=done)
+            last_drawn = now
+        if now - last_line > SECONDS_BETWEEN_PLAIN_LINES:
             log.info("%s: %d%s", description, done, f"/{total}" if total else "", extra={"shown_by_bar": True})
             last_line = monotonic()
 

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import zipfile
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -265,3 +266,19 @@ def test_a_valid_file_of_another_kind_is_not_called_broken(tmp_path):
         opened(tmp_path / "a.xls")
     with pytest.raises(BadRow, match="is a DjVu document"):
         load_image(b"AT&TFORM")
+
+
+def test_several_cores_find_what_one_finds(tmp_path, monkeypatch):
+    monkeypatch.setattr("tunebook.data.survey.CACHED_FROM_ROWS", 10)
+    monkeypatch.setattr("tunebook.data.survey.ROWS_PER_PART", 7)
+    monkeypatch.setattr("tunebook.data.workers.usable_cores", lambda: 2)
+    path = write_lines(tmp_path / "a.jsonl", [{"text": str(n % 30)} if n % 9 else {} for n in range(50)])
+    flags = ["--data-path", path, "--val-ratio", 0.2, "--on-bad-row", "skip", "--num-workers"]
+    one, several = (open_training(configure(*flags, count), replace(READER, purpose=str(count))) for count in (0, 2))
+    assert [*map(texts, one)] == [*map(texts, several)] and one[0].problems == several[0].problems != []
+
+    def fail(row):
+        raise InputError(f"in {os.getpid()}")
+
+    with pytest.raises(InputError, match=rf"^in (?!{os.getpid()}$)\d+$"):
+        open_training(configure(*flags, 2), replace(READER, parse=fail))

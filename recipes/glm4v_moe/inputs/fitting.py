@@ -103,4 +103,5 @@ def check_row(conversation: Conversation, chat: Chat, media: Any, config: Config
 
     if conversation.boxes:
         with_boxes_written(conversation)
-    require_fit(text_bytes(conversation) + bound_when_shrunk(conversation, config), least_tokens, config)
+    images = bound_when_shrunk(conversation, config) if conversation.media else 0
+    require_fit(text_bytes(conversation) + images, least_tokens, config)

@@ -17,7 +17,8 @@ from .boxes import expected_boxes, with_boxes_written
 from .turns import ends_thinking, row_thinks, split_at_reasoning
 
 FURTHER_SAMPLES = "further samples"  # in `Fields.numbers`
-BYTES_OF_BOX, BYTES_OF_TOOL_HEADER = 64, 1024  # at most, once they are written out
+# At most, once they are written out. The marks are the template's around a turn or an image.
+BYTES_OF_BOX, BYTES_OF_MARKS, BYTES_OF_TOOL_HEADER = 64, 48, 1024
 
 
 def make_reader(config: Config, *, labelled: bool = True, training: bool = False) -> Reader[Conversation]:
@@ -60,12 +61,12 @@ def _parse(config: Config, labelled: bool, is_pair: bool | None, row: Fields) ->
     row.settings |= _own_pixel_limits(conversation, config)
     conversation = _with_mode(conversation, row, config, labelled)
     size = text_bytes(conversation)
-    may_be_long = labelled and 2 * size > config.max_new_tokens
+    may_be_long = labelled and 1.5 * size > config.max_new_tokens
     answer = len(str(conversation.messages[last_answer(conversation)]).encode()) if may_be_long else 0
     note_text(row, config, size, answer + BYTES_OF_BOX * len(conversation.boxes))
     if labelled and (is_pair is None or config.val_ratio):  # It may be scored.
         _require_scorable(conversation)
-    if is_pair is False and (further := len(samples_of(conversation, config)) - 1):
+    if is_pair is False and len(conversation.messages) > 2 and (further := len(samples_of(conversation, config)) - 1):
         row.numbers[FURTHER_SAMPLES] = further
     if own := [message["content"] for message in conversation.messages if message["role"] == "system"]:
         row.settings["system"] = own[0]
@@ -86,8 +87,12 @@ def samples_of(conversation: Conversation, config: Config) -> list[Conversation]
 
 
 def text_bytes(conversation: Conversation) -> int:
-    """At least its tokens, without those of its images. The keys of the messages make up for the template's marks."""
-    size = len(str(conversation.messages).encode()) + BYTES_OF_BOX * sum(map(len, conversation.boxes))
+    """At least its tokens, without those of its images."""
+    size = BYTES_OF_BOX * sum(map(len, conversation.boxes)) if conversation.boxes else 0
+    for message in conversation.messages:
+        content = message["content"] if len(message) == 2 else str(message)  # with its reasoning and its calls
+        for text in [content] if isinstance(content, str) else [part.get("text", "") for part in content]:
+            size += len(text.encode()) + BYTES_OF_MARKS
     size += len(str(conversation.tools).encode()) + BYTES_OF_TOOL_HEADER if conversation.tools else 0
     return max(size, text_bytes(conversation.rejected)) if conversation.rejected else size
 
@@ -128,5 +133,7 @@ def _own_pixel_limits(conversation: Conversation, config: Config) -> dict[str, i
 
 
 def _own_mode(conversation: Conversation) -> bool | None:
-    questions = [message["content"] for message in conversation.messages if message["role"] == "user"]
-    return False if questions and ends_thinking(questions[-1]) else conversation.thinking
+    for message in reversed(conversation.messages):
+        if message["role"] == "user":
+            return False if ends_thinking(message["content"]) else conversation.thinking
+    return conversation.thinking

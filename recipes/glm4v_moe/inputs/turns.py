@@ -19,7 +19,7 @@ class Tokens:
 
 
 def ends_thinking(question: list[dict[str, Any]]) -> bool:
-    return "".join(part.get("text", "") for part in question).rstrip().endswith(NO_THINK)
+    return "".join([part.get("text", "") for part in question]).rstrip().endswith(NO_THINK)
 
 
 def has_reasoning(message: dict[str, Any]) -> bool:

@@ -74,7 +74,7 @@ def take_rejected_turns(row: Fields, transcript: Transcript, rejected: Rejected)
 def _first(row: Fields, names: tuple[str, ...]) -> str:
     """An empty one counts only if there is no other, since a table has every column in every row."""
     found = ""
-    for name in names if row else ():
+    for name in () if row.keys().isdisjoint(names) else names:
         if name in row:
             if row[name] != "":
                 return name

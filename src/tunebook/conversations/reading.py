@@ -185,12 +185,14 @@ def _read(
     boxes: list[list[Box]] = []
     if "objects" in row:
         messages, boxes = take_objects(row, messages, [file for kind, file in media if kind == "image"])
-    return Conversation(messages, media, _take_tools(row) if row else None, unsupervised, thinking, views, boxes)
+    tools = _take_tools(row) if "tools" in row or "functions" in row else None
+    return Conversation(messages, media, tools, unsupervised, thinking, views, boxes)
 
 
 def _placed_media(row: Fields, transcript: Transcript, place_unmarked: bool) -> list[Message]:
     messages, parts = transcript.messages, media_parts(transcript.messages)
-    listed = [(kind, value) for kind in KINDS for value in take_listed(row, kind)] if row else []
+    # Empty lists may stay in the row. Skipping them matters in a million rows.
+    listed = [(kind, value) for kind in KINDS for value in take_listed(row, kind)] if any(row.values()) else []
     listed += transcript.listed
     if not (listed or parts):
         return []

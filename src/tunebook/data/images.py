@@ -191,9 +191,10 @@ def _find_file(value: Any, folder: Path, kind: str) -> Path | bytes:
 
     tidy = name.strip().replace("\\", "/")
     # macOS and other systems disagree on whether accents in names are composed.
-    for spelling in dict.fromkeys((name, tidy, *(unicodedata.normalize(form, tidy) for form in ("NFC", "NFD")))):
+    forms = () if tidy.isascii() else (unicodedata.normalize(form, tidy) for form in ("NFC", "NFD"))
+    for spelling in dict.fromkeys((name, tidy, *forms)):
         try:
-            path = folder / Path(spelling).expanduser()
+            path = folder / (Path(spelling).expanduser() if spelling.startswith("~") else spelling)
             if (noted := _sought.get()) is not None:
                 noted.add(path)
             if path.is_file():

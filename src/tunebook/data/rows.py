@@ -232,6 +232,8 @@ def _is_json_lines(path: Path) -> bool:
 
 
 def as_text(value: Any, what: str) -> str:
+    if type(value) is str and value.isascii():  # nearly all
+        return value
     if isinstance(value, json_csv.WrittenNumber):
         return value.text
     if isinstance(value, bool | int | float):

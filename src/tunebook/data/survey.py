@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import operator
 import os
 import pickle
 import sys
@@ -10,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,13 @@ from tunebook.data.images import Media, MissingMedia, file_of, media_digest, not
 from tunebook.data.reader import GroupName, Reader
 from tunebook.data.rows import Rows, as_text
 from tunebook.data.splits import TEST, VALIDATION, split_of
+from tunebook.data.workers import on_all_cores
 from tunebook.hardware import ranks
 from tunebook.settings.common import DataSettings
 from tunebook.settings.marks import uses
 
-CACHED_FROM_ROWS = 20_000
+CACHED_FROM_ROWS = 20_000  # From here on, all cores check a file too.
+ROWS_PER_PART = 1000
 SPLIT_COLUMNS = ("split", "data_split", "set", "data_set", "subset", "partition", "phase", "fold", "usage", "sheet")
 MOST_SETTING_VALUES, ANOTHER_VALUE = 16, ...  # Rows may each have a prompt of their own.
 HAS_IMAGES = "has images"  # in `numbers`
@@ -61,17 +64,17 @@ class Survey:
     media_state: int = 0
 
     def note_setting(self, name: str, value: Any, row: int) -> None:
-        is_new = value is not None and (name, value) not in self.settings
-        if is_new and sum(name == known for known, _ in self.settings) >= MOST_SETTING_VALUES:
-            value = ANOTHER_VALUE
-        self.settings.setdefault((name, value), array("q")).append(row)
+        if (rows := self.settings.get((name, value))) is None:
+            is_full = value is not None and sum(name == known for known, _ in self.settings) >= MOST_SETTING_VALUES
+            rows = self.settings.setdefault((name, ANOTHER_VALUE if is_full else value), array("q"))
+        rows.append(row)
 
     def add(self, other: "Survey") -> None:
         self.bad |= other.bad
         self.too_long |= other.too_long
         self.files |= other.files
         for name in ("only_missing", "left_out", "unused", "notes", "shares", "inputs", "contents"):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
+            operator.iadd(getattr(self, name), getattr(other, name))
         for name in ("splits", "strata", "settings", "numbers"):
             for key, members in getattr(other, name).items():
                 getattr(self, name).setdefault(key, array("q")).extend(members)
@@ -101,7 +104,7 @@ def _content_of(shared: Media | str, folder: Path) -> Media | str:
 
 def take_split(fields: Fields) -> str | None:
     """A column with a vaguer name than `split` counts only where it names a known split."""
-    for name in SPLIT_COLUMNS:
+    for name in () if fields.keys().isdisjoint(SPLIT_COLUMNS) else SPLIT_COLUMNS:
         value = fields.get(name)
         if isinstance(value, str) and (split := split_of(value) or (name == "split" and value.strip().lower())):
             del fields[name]
@@ -111,8 +114,7 @@ def take_split(fields: Fields) -> str | None:
 
 def take_group(fields: Fields) -> list[GroupName]:
     """The user's own group, such as a patient, as something that its rows share. Spreadsheets write 12 as 12.0."""
-    value = fields.pop("group", None)
-    name = "" if value is None else as_text(value, "the group").strip().removesuffix(".0")
+    name = as_text(fields.pop("group"), "the group").strip().removesuffix(".0")
     return [GroupName(f"\0group {name}")] if name else []
 
 
@@ -129,9 +131,15 @@ def survey_rows(
     path = _cache_path(rows, reader, config, (for_split, with_keys)) if len(rows) >= CACHED_FROM_ROWS else None
     if survey := ranks.on_main(lambda: path and _read_cached(keep(path))):
         return survey
-    survey = Survey()
-    for part in ranks.together(lambda: _survey_share(rows, fields_of, reader, for_split, with_keys)):
-        survey.add(part)
+    look = partial(_survey_of, fields_of=fields_of, reader=reader, for_split=for_split, with_keys=with_keys)
+
+    def own_share() -> Survey:
+        mine = range(ranks.rank(), len(rows), ranks.world_size())
+        parts = [mine[start : start + ROWS_PER_PART] for start in range(0, len(mine), ROWS_PER_PART)]
+        found = on_all_cores(look, parts, config) if path else map(look, parts)
+        return _joined(track(found, f"checking {rows.path.name}, in thousands of rows", len(parts)))
+
+    survey = _joined(ranks.together(own_share))
     survey.media_state = sum(survey.files.values())
     # The key does not cover the host, so a row that lacks a font must be looked at again.
     if path and ranks.is_main() and not any("install" in problem for problem in survey.bad.values()):
@@ -143,13 +151,20 @@ def survey_rows(
     return dataclasses.replace(survey, files={})
 
 
-def _survey_share(
-    rows: Rows, fields_of: Callable[[int], Fields], reader: Reader[Any], for_split: bool, with_keys: bool
+def _joined(parts: Iterable[Survey]) -> Survey:
+    whole = Survey()
+    for part in parts:
+        whole.add(part)
+    return whole
+
+
+def _survey_of(
+    indices: range, fields_of: Callable[[int], Fields], reader: Reader[Any], for_split: bool, with_keys: bool
 ) -> Survey:
-    survey, mine = Survey(), range(ranks.rank(), len(rows), ranks.world_size())
+    survey = Survey()
     digest_of = lru_cache(maxsize=256)(media_digest)
     with noting_media_files() as files:
-        for index in track(mine, f"checking {rows.path.name}", len(mine)):
+        for index in indices:
             try:
                 fields = fields_of(index)
                 if split := take_split(fields):
@@ -159,7 +174,7 @@ def _survey_share(
                 if reader.check and split not in (VALIDATION, TEST):
                     reader.check(record)
                 fields.pop("id", None)
-                group = take_group(fields)
+                group = take_group(fields) if "group" in fields else []
             except LeftOut as reason:
                 survey.left_out.append(index)
                 survey.notes[f"are left out: {reason}"] += 1

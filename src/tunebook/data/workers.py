@@ -1,21 +1,24 @@
-"""Processes that load steps ahead of the one in training."""
+"""Processes that load steps ahead of the one in training, and that check a large file before it."""
 
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader
 
-from tunebook.core.errors import RunError
+from tunebook.core.errors import RunError, as_run_error
 from tunebook.data import shared_memory
 from tunebook.environment import ranks_in_node, usable_cores
-from tunebook.settings.common import BatchSettings
+from tunebook.settings.common import BatchSettings, Settings
+
+T = TypeVar("T")
 
 STEPS_PER_WORKER = 2  # Each holds so many in shared memory.
+MOST_CHECKING = 8
 
 
 def load_ahead(by_step: Any, steps: range, config: BatchSettings, device: torch.device) -> Iterator[Any]:
@@ -36,17 +39,38 @@ def load_ahead(by_step: Any, steps: range, config: BatchSettings, device: torch.
         multiprocessing_context="fork",  # Forked workers inherit the open files and the processor.
         worker_init_fn=_leave_signals_to_parent,
     )
-    return _unwrapped(loader)
+    return _results(loader, lambda wrapped: shared_memory.unwrap(*wrapped))
 
 
-def _unwrapped(loader: DataLoader[Any]) -> Iterator[Any]:
+def on_all_cores(work: Callable[[Any], T], parts: Sequence[Any], config: Settings) -> Iterator[T]:
+    """Yields `work(part)` for each part, in order. `--num-workers 0` keeps it in this process."""
+    workers = min(usable_cores() // ranks_in_node(), MOST_CHECKING, len(parts))
+    if workers < 2 or (isinstance(config, BatchSettings) and config.num_workers == 0):
+        yield from map(work, parts)
+        return
+
+    def outcome(part: Any) -> T | RunError:
+        try:
+            return work(part)
+        except Exception as error:  # torch would turn it into a traceback.
+            return as_run_error(error)
+
+    options: dict[str, Any] = {"multiprocessing_context": "fork", "worker_init_fn": _leave_signals_to_parent}
+    options["generator"] = torch.Generator()  # Otherwise it draws from the job's.
+    loader = DataLoader(parts, batch_size=None, collate_fn=outcome, num_workers=workers, **options)  # type: ignore[arg-type, var-annotated]
+    for result in _results(loader):
+        if isinstance(result, RunError):
+            raise result
+        yield result
+
+
+def _results(loader: DataLoader[Any], unwrap: Callable[[Any], Any] = lambda result: result) -> Iterator[Any]:
     started = iter(loader)
     if threading.current_thread() is threading.main_thread():
         # torch would report a worker's death by raising at once, even in the middle of an update.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
-        for wrapped in started:
-            yield shared_memory.unwrap(*wrapped)
+        yield from map(unwrap, started)
     except (RuntimeError, ConnectionError, EOFError, FileNotFoundError) as error:  # The last three while it is dying.
         if isinstance(error, RuntimeError) and "exited unexpectedly" not in str(error):
             raise

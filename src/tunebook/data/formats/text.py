@@ -28,7 +28,7 @@ def open_text(path: Path, encoding: str | None = None, file: Any = None) -> io.T
 
 def line_as_text(line: bytes, errors: str = "surrogatepass") -> str:
     """Of a UTF-8 file that is read in place. Files that were joined have a byte order mark in any line."""
-    return line.decode("utf-8-sig", errors)
+    return line.decode("utf-8", errors).removeprefix("\ufeff")
 
 
 def stream_text(path: Path, chunk: int | None = None, file: Any = None, encoding: str | None = None) -> Iterator[str]:
