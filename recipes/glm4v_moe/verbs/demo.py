@@ -33,6 +33,9 @@ def _write_sample(folder: Path, name: str, generator: random.Random) -> dict[str
     left, top = (half * SIDE // 2 + generator.randint(0, SIDE // 2 - size - 1) for half in CORNERS[corner])
     fill = tuple(channel + generator.randint(-20, 20) for channel in COLOURS[colour])
     canvas = ImageDraw.Draw(image)
+    # Without a speck of its own, some test images would be near-duplicates of training images.
+    x, y = (random.Random(f"{name} {axis}").randrange(SIDE - 4) for axis in "xy")
+    canvas.rectangle((x, y, x + 3, y + 3), fill=(150, 150, 150))
     draw = canvas.ellipse if generator.random() < 0.5 else canvas.rectangle
     draw((left, top, left + size, top + size), fill=fill)
     image.save(folder / "images" / f"{name}.png")

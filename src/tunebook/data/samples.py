@@ -80,7 +80,7 @@ def log_shrinking(percentages: Counter[int]) -> None:
         counts = np.cumsum([percentages[scale] for scale in scales])
         median = scales[int(counts.searchsorted(counts[-1] / 2))]
         log.info(
-            "%d of %d sample(s) had an image shrunk, to a median of %d%% of its width and height, and at most to %d%%",
+            "%d of %d sample(s) had an image shrunk, to a median of %d%% of its width and height (least: %d%%)",
             *(counts[-1], percentages.total(), median, scales[0]),
         )
 
