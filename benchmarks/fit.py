@@ -111,6 +111,7 @@ def measure(name: str, inputs: Path, options: argparse.Namespace) -> dict[str, A
     flags = [f"--config={case.preset}", f"--load={inputs / 'model'}", f"--device={device}", *case.flags]
     flags += [f"--data-path={inputs / 'data.jsonl'}", f"--eval-data-path={inputs / 'test.jsonl'}"]
     flags += [f"--train-iters={options.steps}", "--max-new-tokens=16", "--save-mode=sync"]
+    flags += ["--allow-overlap", "--cut-long-samples"]  # Only memory and time are measured, of full samples.
     with tempfile.TemporaryDirectory() as place:
         folder, variables = Path(place), environment(Path(place), release=False) | HUGE_PAGES
         gib = psutil.virtual_memory().total / GIB if device.type == "cpu" else case.device_gib

@@ -64,7 +64,8 @@ def time_tokens(name: str, adapter: Path, lines: Path, cache: Path, tokens: int)
             "max-new-tokens": tokens + 2,  # The prompt gives one, and the start of a further step ends the last.
         }
         # The tower is not timed, so the contenders may share its cached features.
-        flags = ["train", *PRESET, "--eval-first", "--cache-vision", *(f"--{k}={v}" for k, v in settings.items())]
+        flags = ["train", *PRESET, "--eval-first", "--cache-vision", "--allow-overlap"]
+        flags += [f"--{name}={value}" for name, value in settings.items()]
         job = {"flags": flags, "steps": tokens + 1, "rows": LINES, "result": str(output / "result.json")}
         command = [sys.executable, str(Path(__file__).parent / "with_generation.py"), json.dumps(job)]
         variables = environment(output, release=name == "release") | {"TUNEBOOK_CACHE": str(cache)}

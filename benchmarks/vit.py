@@ -14,7 +14,7 @@ from tunebook.recipes.vision_petl.config import Config
 from workload import LEARNING_RATE, TrainerParts, Variant, Workload, accumulating, active_weights, workers
 
 TOKENS, RANK = 197, 8
-FLAGS = ("--no-augment", "--val-ratio", "0", "--head-lr", str(LEARNING_RATE))
+FLAGS = ("--no-augment", "--no-fit-head", "--val-ratio", "0", "--head-lr", str(LEARNING_RATE))
 WHOLE_BATCH = Variant(flags=("--micro-batch-size", "16"))
 
 

@@ -20,7 +20,7 @@ def take_third_step(folder, rows, *flags):
     write_tiny(folder / "base")
     flags = [*flags, "--load", folder / "base", "--data-path", write_lines(folder / "pairs.jsonl", rows)]
     flags += ["--train-iters", 3, "--global-batch-size", len(rows), "--lr", 1e-4, "--save", folder / "run"]
-    flags += ["--no-freeze-vision-encoder", "--no-freeze-projector"]
+    flags += ["--no-freeze-vision-encoder", "--no-freeze-projector", "--thinking"]
     glm(flags, "--stop-at-step", 2)
     glm("export", "--load", folder / "run", "--save", folder / "policy")
     with first_gradients() as gradients:
