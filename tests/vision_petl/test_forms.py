@@ -140,7 +140,7 @@ def test_the_samples_and_the_fingerprint_are_those_of_stored_runs(bases, tmp_pat
 
 def test_validation_takes_a_fifth_of_each_class_also_beside_a_test_set(tmp_path):
     data = table(tmp_path, "abcdefgh" * 5)
-    _, held_out, classes = choose_images(Config(data_path=data, eval_data_path=data, validate=True))
+    _, held_out, classes = choose_images(Config(data_path=data, eval_data_path=data, allow_overlap=True, validate=True))
     assert held_out.counts() == dict.fromkeys(classes, 1)
 
 
@@ -152,7 +152,7 @@ def test_a_quick_trial_may_miss_a_class(tmp_path):
 def test_each_source_has_its_loss_and_its_scores(petl, bases, photos, tmp_path):
     own = write(tmp_path / "own", ["cat/1.png", "dog/2.png"])
     flags = ["--load", bases / "vit", "--data-path", photos / "train", own, "--global-batch-size", 11, "--epochs", 1.5]
-    flags += ["--no-augment", "--micro-batch-size", 11]
+    flags += ["--no-augment", "--micro-batch-size", 11, "--allow-overlap"]
     petl(flags, "--eval-data-path", photos / "test", own, "--save", tmp_path / "run")
     total, first, second = (steps(tmp_path / "run", key)[1] for key in ("loss", "loss/train", "loss/own"))
     assert 11 * total == pytest.approx(9 * first + 2 * second)
@@ -160,6 +160,7 @@ def test_each_source_has_its_loss_and_its_scores(petl, bases, photos, tmp_path):
     assert second == pytest.approx(next(value for key, value in after_one_step.items() if key.endswith("own/loss")))
     petl("eval", "--load", tmp_path / "run", "--eval-data-path", own, "--save", tmp_path / "alone")
     scores, alone = read_json(tmp_path / "run/eval.json"), figures(tmp_path / "alone", intervals=False)
+    assert alone.pop("trained_on") == scores["trained_on"] == 2
     assert {name: scores[f"own/{name}"] for name in alone} == pytest.approx(alone) and scores["samples"] == 5
 
 
