@@ -115,11 +115,14 @@ class Saver:
         if not any(ranks.gather(request is self._requested)):  # A later one is waiting.
             return None
         with self._pruning:
+            best = self._best
             self._being_uploaded = self._checkpoints.local_steps() * self._checkpoints.owner
+        best = ranks.gather(best)[0]  # All ranks must upload in one order.
         everywhere = set.intersection(*map(set, ranks.together(lambda: self._being_uploaded, self._checkpoints.owner)))
         try:
             self._mirror.upload_records()
-            for step in sorted(everywhere, reverse=True):
+            # The best goes first: a job that resumes from a later one alone could not export it.
+            for step in sorted(everywhere, key=lambda step: (step != best, -step)):
                 self._mirror.upload(step)
             self._mirror.prune(self._retention(self._best))
         except RunError as error:
