@@ -101,7 +101,7 @@ def _found_again(run: Path, config: DataSettings, reader: Reader[Any]) -> SeenRo
                 raise InputError(f"{training.path} has changed since")
             choose = partial(choose_validation, training, earlier.val_ratio, near_duplicates=False)
             chosen = pinned.validation_rows(training.fingerprint, earlier.val_ratio, choose)
-            training, held_out = training.only(np.delete(np.arange(len(training)), chosen)), training.only(chosen)
+            training, held_out = training.without(chosen), training.only(chosen)
     except InputError as error:
         message = f"which rows {run} has trained on and held out is not known: {error}"
         if (earlier.eval_data_path or earlier.val_ratio) and not (config.eval_data_path or config.allow_overlap):

@@ -63,8 +63,7 @@ def choose_validation(
 
 def _strata_and_leaders(records: Selection[Any], near_duplicates: bool) -> tuple[list[str], list[int]]:
     """For each record: its stratum, and the first record of its group."""
-    strata, holdings = [""] * len(records), []
-    start = 0
+    strata, start = [""] * len(records), 0
     for share in records.shares:
         file, indices = share.file, np.full(len(share.file.rows), -1)
         indices[share.rows] = start + np.arange(len(share.rows))
@@ -72,10 +71,7 @@ def _strata_and_leaders(records: Selection[Any], near_duplicates: bool) -> tuple
         for name, rows in file.survey.strata.items():
             for index in (found := indices[rows])[found >= 0].tolist():
                 strata[index] = name if file.reader.stratum or len(records.sources.names) == 1 else file.source
-        pairs = np.array(file.survey.shares, dtype=np.int64).reshape(-1, 2)
-        pairs[:, 0] = indices[pairs[:, 0]]
-        holdings.append(pairs[pairs[:, 0] >= 0])
-    pairs = np.concatenate(holdings)
+    pairs = np.stack(records.from_survey(lambda survey: survey.shares), axis=1)
     leaders = _leaders(pairs, len(records))
     if near_duplicates:
         leaders = _leaders(np.concatenate([pairs, _copies(records, leaders)]), len(records))

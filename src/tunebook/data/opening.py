@@ -108,7 +108,7 @@ def _split_off(
         if len(chosen) == len(records):
             raise InputError(f"every row of {records.path} is evaluation data. --allow-overlap trains on them")
         log.info("--val-ratio %g splits off %d of %d rows", ratio, len(chosen), len(records))
-        records, held_out = records.only(np.delete(np.arange(len(records)), chosen)), records.only(chosen)
+        records, held_out = records.without(chosen), records.only(chosen)
         held_out.problems = []
     elif found := len(earlier.held_out) and rows_held_out_before(config, reader, earlier):
         held_out = found

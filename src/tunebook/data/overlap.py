@@ -72,7 +72,7 @@ def without_evaluated(
         len(left_out),
         _places(training, np.array(left_out)),
     )
-    return training.only(np.delete(np.arange(len(training)), left_out))
+    return training.without(left_out)
 
 
 def without_twins(
@@ -86,7 +86,7 @@ def without_twins(
     if left_out:
         places = _places(training, np.array(left_out))
         log.warning("%d training row(s) are left out, as near-duplicates of evaluation rows: %s", len(left_out), places)
-        training = training.only(np.delete(np.arange(len(training)), left_out))
+        training = training.without(left_out)
     return training, np.array(given_away, dtype=np.int64)
 
 

@@ -119,6 +119,9 @@ class Selection(Generic[T]):
         shares = [Share(share.file, self._indices[chosen & (self._files == n)]) for n, share in enumerate(self.shares)]
         return Selection(shares, self.problems).read_by(self._reader)
 
+    def without(self, indices: Sequence[int] | np.ndarray) -> "Selection[T]":
+        return self.only(np.delete(np.arange(len(self)), indices))
+
     def read_by(self, reader: Reader[T] | None) -> "Selection[T]":
         """The same rows through a reader that accepts them all, but gives them other defaults."""
         (twin := copy(self))._reader = reader
