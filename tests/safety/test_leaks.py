@@ -10,6 +10,7 @@ from tests.helpers import Recipe, noise, read_json, read_lines, steps, write_lin
 from tunebook import InputError, RunConfig
 from tunebook.data import Reader, open_evaluation, open_training
 from tunebook.recipes.glm4v_moe.model.tiny import write_tiny
+from tunebook.sources.run_files import SEEN_FILE
 
 glm = Recipe("glm4v_moe")
 BRIEF = ["--train-iters", 1, "--no-eval-first", "--max-new-tokens", 2]
@@ -180,3 +181,41 @@ def test_a_group_on_both_sides_is_scored_apart(tmp_path):
     config = RunConfig(data_path=write_texts(tmp_path / "a.jsonl", "a", group=1), eval_data_path=test)
     scores = open_training(config, TEXTS)[1].sources.scores({0: {}, 1: {"n": 2}}, lambda rows: {"rows": rows})
     assert scores == {"unseen/rows": [{"n": 2}]}
+
+
+def test_training_on_nothing_but_copies_of_evaluation_images_stops(base_model, tmp_path):
+    for number in range(8):
+        Image.open(noise(tmp_path / f"{number}.png", 4, 4, number)).resize((64, 64)).save(tmp_path / f"{number}.png")
+    Image.open(tmp_path / "0.png").save(tmp_path / "copy.bmp")
+    train = write_lines(tmp_path / "train.jsonl", [asked(0, images=["copy.bmp"])])
+    test = write_lines(tmp_path / "test.jsonl", [asked(0, images=[f"{number}.png"]) for number in range(8)])
+    flags = ["--load", base_model, "--data-path", train, "--eval-data-path", test, *BRIEF, "--save", tmp_path / "run"]
+    assert "is a copy of an evaluation row" in glm.refuses(flags)
+
+
+@pytest.fixture
+def unrecorded(base_model, tmp_path):
+    """A run without a record of its rows, as earlier versions wrote them."""
+
+    def train(*flags):
+        glm("--load", base_model, *flags, *BRIEF, "--save", tmp_path / "old")
+        (tmp_path / "old" / SEEN_FILE).unlink()
+        return ["--load", tmp_path / "old", *BRIEF, "--save", tmp_path / "new"]
+
+    return train
+
+
+def test_an_unrecorded_run_whose_data_has_moved_gets_no_new_split(unrecorded, tmp_path):
+    flags = unrecorded("--data-path", data := write_lines(tmp_path / "a.jsonl", map(asked, range(20))))
+    assert "is not known" in glm.refuses(flags, "--data-path", data.rename(tmp_path / "b.jsonl"), "--val-ratio", 0.3)
+
+
+def test_an_unrecorded_runs_rows_count_without_a_split_too(unrecorded, tmp_path):
+    first, second, both = (
+        write_lines(tmp_path / f"{start}-{end}.jsonl", map(asked, range(start, end)))
+        for start, end in ((0, 20), (20, 24), (0, 24))
+    )
+    flags = unrecorded("--data-path", first, "--eval-data-path", second)
+    other = write_lines(tmp_path / "other.jsonl", map(asked, range(30, 40)))
+    assert "trained on already" in glm.refuses(flags, "--data-path", other, "--eval-data-path", first)
+    assert "4 training row(s) are left out" in glm(flags, "--data-path", both)

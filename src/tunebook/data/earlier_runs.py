@@ -38,8 +38,8 @@ def recorded_rows(config: DataSettings) -> SeenRows:
     return SeenRows.read(run / SEEN_FILE) if run and (run / SEEN_FILE).is_file() else SeenRows()
 
 
-def seen_rows(config: DataSettings, reader: Reader[Any], records: Selection[Any]) -> SeenRows:
-    """For a job that must know them to choose among `records`. The data of a run without a record is opened again.
+def seen_rows(config: DataSettings, reader: Reader[Any], records: Selection[Any] | None) -> SeenRows:
+    """The data of a run without a record is opened again. A job that chooses among `records` stops if that fails.
 
     Every rank must call this.
     """
@@ -48,8 +48,8 @@ def seen_rows(config: DataSettings, reader: Reader[Any], records: Selection[Any]
         if (run / SEEN_FILE).is_file():
             return seen | SeenRows.read(run / SEEN_FILE)
         if read_settings(run).get("data_path"):
-            seen |= _found_again(run, config, reader)
-        elif not config.allow_overlap:
+            seen |= _found_again(run, config, reader, is_needed=records is not None)
+        elif records is not None and not config.allow_overlap:
             _require_known_split(run, config, records)
     return seen
 
@@ -90,7 +90,7 @@ def _lenient() -> PinnedRows:
     return PinnedRows.of_run({"settings": {}}, {})
 
 
-def _found_again(run: Path, config: DataSettings, reader: Reader[Any]) -> SeenRows:
+def _found_again(run: Path, config: DataSettings, reader: Reader[Any], *, is_needed: bool) -> SeenRows:
     earlier, path = _config_of(run, config), run / DATA_FILE
     pinned = PinnedRows.of_run(read_versioned(run / ARGS_FILE), read_versioned(path) if path.is_file() else {})
     log.info("opening the data of %s, to learn which rows it has held out", run)
@@ -104,7 +104,8 @@ def _found_again(run: Path, config: DataSettings, reader: Reader[Any]) -> SeenRo
             training, held_out = training.without(chosen), training.only(chosen)
     except InputError as error:
         message = f"which rows {run} has trained on and held out is not known: {error}"
-        if (earlier.eval_data_path or earlier.val_ratio) and not (config.eval_data_path or config.allow_overlap):
+        may_mix = is_needed and (earlier.eval_data_path or earlier.val_ratio or config.val_ratio)
+        if may_mix and not (config.eval_data_path or config.allow_overlap):
             raise InputError(f"{message}\n{GO_ON}") from None
         log.warning("%s", message)
         return SeenRows()

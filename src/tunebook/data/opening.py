@@ -52,7 +52,9 @@ def open_training(
     training, held_out = given_training(config, reader, eval_reader, pinned, **options)
 
     is_split = held_out is None and bool(config.val_ratio)
-    earlier = seen_rows(config, eval_reader, training) if is_split and not pinned.has_begun else recorded_rows(config)
+    earlier = (
+        recorded_rows(config) if pinned.has_begun else seen_rows(config, eval_reader, training if is_split else None)
+    )
     if is_split:
         training, held_out = _split_off(training, eval_reader, earlier, config, is_optional=ratio_is_fallback)
     held_out = held_out and _at_most(held_out, config)

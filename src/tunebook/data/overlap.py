@@ -80,7 +80,15 @@ def without_twins(
 ) -> tuple[Selection[T], np.ndarray]:
     """Likewise for copies of images. Also gives the keys that the rest gives away. Every rank must call this."""
     twins, pinned = find_twins(training, held_out), training.pinned
-    is_kept_whole = config.allow_overlap or pinned.has_begun or len(twins.repeats) == len(training)
+    is_kept_whole = config.allow_overlap or pinned.has_begun
+    if not is_kept_whole and len(twins.repeats) == len(training):
+        is_kept_whole = True  # for `check`, which goes on
+        if len(training) and not training.problems:
+            _stop(
+                training,
+                config,
+                f"every row of {training.path} is a copy of an evaluation row. --allow-overlap trains on them",
+            )
     left_out = pinned.evaluated.setdefault(f"{training.fingerprint} copies", [] if is_kept_whole else twins.repeats)
     given_away = [key for row in twins.given_away.keys() - {*left_out} for key in twins.given_away[row]]
     if left_out:
