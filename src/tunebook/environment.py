@@ -1,11 +1,28 @@
 """What the environment says about this process."""
 
 import os
+import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 # torch reads this once, as it starts. On a CPU it saves the page faults of each large tensor, and fragments less.
 HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"} if Path("/sys/kernel/mm/transparent_hugepage").is_dir() else {}
+
+CUDA_ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
+
+
+def allocator_settings() -> dict[str, str]:
+    """Those that the user has left open. No two micro-batches have one size, which fragments a GPU's fixed segments."""
+    growing = {} if "PYTORCH_ALLOC_CONF" in os.environ else {CUDA_ALLOCATOR: "expandable_segments:True"}
+    return {name: value for name, value in (HUGE_PAGES | growing).items() if name not in os.environ}
+
+
+def processor_vendor() -> str:
+    """Empty off Linux, and on Arm."""
+    with suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        return "".join(re.findall(r"^vendor_id\s*: (\w+)", file.read(1024), re.MULTILINE)[:1])
+    return ""
 
 
 def launched_as_rank() -> bool:

@@ -34,8 +34,10 @@ def test_the_folded_bias_gives_the_stock_output_and_gradients_in_a_fused_kernel(
 
 @pytest.mark.parametrize("window", [0, 14])
 @pytest.mark.parametrize("trains", [False, True])
-def test_a_block_in_turns_and_strips_gives_the_stock_output(window, trains):
+@pytest.mark.parametrize("on_amd", [False, True])
+def test_a_block_in_turns_and_strips_gives_the_stock_output(window, trains, on_amd, monkeypatch):
     """Five views of 40 x 35 go in three turns, and 1,400 queries leave the last strip short."""
+    monkeypatch.setattr("tunebook.hardware.attention._has_slow_kernel", lambda: on_amd)
     torch.manual_seed(0)
     sizes = tiny_config(tiny_processor()).vision_config.sam_config
     sizes._attn_implementation = "sdpa"

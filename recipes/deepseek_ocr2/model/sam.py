@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 from transformers.models.deepseek_ocr2.modeling_deepseek_ocr2 import DeepseekOcr2SamVisionSdpaAttention
 
-from tunebook.hardware import runs_on_cpu
+from tunebook.hardware import attend_in_strips, runs_on_cpu, suits_strips
 
 WIDTH_MULTIPLE = 16
 QUERIES_AT_ONCE = 256  # on a CPU, where their bias then stays in the cache
@@ -37,9 +37,8 @@ class _FoldedAttention(DeepseekOcr2SamVisionSdpaAttention):
         query, key, value = self.qkv(hidden_states).unflatten(3, (3, self.num_attention_heads, -1)).unbind(dim=3)
         by_row = torch.einsum("brchd,rkd->brchk", query, _by_distance(self.rel_pos_h, rows))
         by_column = torch.einsum("brchd,ckd->brchk", query, _by_distance(self.rel_pos_w, columns))
-        is_global_on_cpu = runs_on_cpu(query) and rows * columns > QUERIES_AT_ONCE
         has_graph = by_row.requires_grad or by_column.requires_grad
-        attend = _attend_in_strips if is_global_on_cpu and not has_graph else _attend_folded
+        attend = _attend_with_bias if runs_on_cpu(query) and not has_graph else _attend_folded
         context = attend(query * self.scale, key, value, by_row, by_column)
         return self.proj(context.transpose(1, 2).reshape(hidden_states.shape)), None
 
@@ -62,14 +61,24 @@ def _attend_folded(
         return _heads_first(torch.cat([*parts, zeros], dim=4))
 
     states = side_by_side(query, by_row, by_column), side_by_side(key, in_row, in_column), side_by_side(value)
+    if suits_strips(states[1]):
+        return attend_in_strips(*states[:2], _heads_first(value), scale=1.0)
     return functional.scaled_dot_product_attention(*states, scale=1.0)[..., :head_width]
 
 
-def _attend_in_strips(*states: torch.Tensor) -> torch.Tensor:
+def _attend_with_bias(*states: torch.Tensor) -> torch.Tensor:
     """Takes what `_attend_folded` takes. Not for training, which would keep every strip's bias."""
     query, key, value, by_row, by_column = (_heads_first(each).contiguous() for each in states)
-    context = torch.empty_like(query)
-    for head, start in product(range(query.shape[1]), range(0, query.shape[2], QUERIES_AT_ONCE)):
+
+    def add_bias(scores: torch.Tensor, queries: tuple[int, int, slice]) -> None:
+        scores.view(len(scores), -1, by_column.shape[3]).add_(by_row[queries][..., None]).add_(
+            by_column[queries][:, None]
+        )
+
+    if suits_strips(key):
+        return attend_in_strips(query, key, value, scale=1.0, add_bias=add_bias)
+    context, (_, heads, length, _) = torch.empty_like(query), query.shape
+    for head, start in product(range(heads), range(0, length, QUERIES_AT_ONCE)):
         keys = slice(None), slice(head, head + 1)
         queries = *keys, slice(start, start + QUERIES_AT_ONCE)
         bias = (by_row[queries][..., None] + by_column[queries][..., None, :]).flatten(3)

@@ -51,5 +51,6 @@ def views_at_once(patches: int, *, on_cpu: bool) -> int:
 
 def _views_in_turns(forward: Callable[[torch.Tensor], torch.Tensor], views: torch.Tensor) -> torch.Tensor:
     """[views, rows, columns, H]"""
+    views = views.contiguous()  # The patch embedding leaves H outermost, which each norm and sum would have to undo.
     turns = views.split(views_at_once(views.shape[1:3].numel(), on_cpu=runs_on_cpu(views)))
     return forward(views) if len(turns) == 1 else torch.cat([*map(forward, turns)])

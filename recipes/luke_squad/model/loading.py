@@ -8,6 +8,7 @@ from torch import nn
 from transformers import LukeForQuestionAnswering, PreTrainedModel
 
 from tunebook import InputError, first_few, initialise_parameters, log, resolve_device, resolve_dtype, seeded
+from tunebook.hardware import use_fastest_products
 from tunebook.model import enable_recompute, group_of
 from tunebook.sources import Source
 from tunebook.weights import build_empty, load_overlays
@@ -58,6 +59,7 @@ def load_model(config: Config, source: Source, pretrained: Pretrained, *, traini
     missing = [name for name in lacking - overlaid if group_of(name, GROUPS) not in new_groups]
     initialised = initialise_parameters(model, config.init_strategy, missing, seed=config.seed)
 
+    use_fastest_products(model)
     if config.recompute:
         enable_recompute(model)
     return Loaded(model.to(device), dtype, lacking | overlaid | set(initialised), has_head)

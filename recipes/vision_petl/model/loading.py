@@ -9,6 +9,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from tunebook import InputError, first_few, initialise_parameters, log, resolve_device, resolve_dtype, seeded
+from tunebook.hardware import use_fastest_products
 from tunebook.model import enable_recompute
 from tunebook.sources import Source
 from tunebook.training import evaluating
@@ -90,6 +91,7 @@ def load_model(config: Config, source: Source, classes: list[str], choice: Choic
     lacking = [name for name in model.state_dict() if stored_name(name) in set(missing) - overlaid]
     initialised = initialise_parameters(model, config.init_strategy, lacking, seed=config.seed)
 
+    use_fastest_products(model)
     if config.recompute and not model.supports_gradient_checkpointing:
         raise InputError(f"transformers cannot --recompute a model of type {model.config.model_type}")
     if config.recompute:

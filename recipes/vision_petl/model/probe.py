@@ -7,6 +7,7 @@ from torch import nn
 
 from tunebook.data import FeatureCache, MicroBatch, media_digest
 from tunebook.hardware import to_device
+from tunebook.model import has_dropout
 from tunebook.sources import Source
 from tunebook.training import evaluating
 
@@ -15,15 +16,13 @@ from ..data import NO_LABEL, Images, ImageSample
 from .backbone import Backbone
 from .loading import Loaded
 
-DROPOUT_RATES = ("p", "drop_prob", "drop_rate", "dropout", "attention_dropout")  # as modules name them
-
 
 def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Images | None], config: Config) -> None:
     """Fills the cache before step 1, for each dataset without augmentation. Every rank must call this."""
     model = loaded.model
     trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
     only_head = all(name.startswith(Backbone(model).head_prefixes) for name in [*trainable, *loaded.changed])
-    if not (only_head and config.cache_gib) or _has_dropout(model):
+    if not (only_head and config.cache_gib) or has_dropout(model.modules()):
         return
 
     def compute(micro_batch: MicroBatch[ImageSample]) -> list[dict[str, torch.Tensor]]:
@@ -47,11 +46,6 @@ def cache_features(loaded: Loaded, source: Source, datasets: Sequence[Images | N
         if dataset is not None and dataset.augment_seed is None:
             with evaluating(model, loaded.dtype):
                 dataset.cache = fill(dataset) if ends_in_head(loaded, dataset.preprocess.blank) else None
-
-
-def _has_dropout(model: nn.Module) -> bool:
-    rates = (getattr(module, name, 0) for module in model.modules() for name in DROPOUT_RATES)
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def ends_in_head(loaded: Loaded, blank: torch.Tensor) -> bool:

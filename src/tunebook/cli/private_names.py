@@ -20,7 +20,7 @@ IN_FILES = {
     "torch/testing/_internal/distributed/fake_pg.py": ("FakeStore",),
     "torch/utils/_python_dispatch.py": ("TorchDispatchMode",),
     "torch/utils/_pytree.py": ("tree_leaves",),
-    "transformers/configuration_utils.py": ("_attn_implementation", "_experts_implementation"),
+    "transformers/configuration_utils.py": ("_attn_implementation",),
     "transformers/core_model_loading.py": ("_weight_conversions",),
     "transformers/integrations/moe.py": ("_apply_gate", "_grouped_mm"),
     "transformers/modeling_layers.py": ("_gradient_checkpointing_func",),
@@ -35,13 +35,18 @@ OPERATORS = (
     "_scaled_dot_product_flash_attention_for_cpu",
     "_scaled_dot_product_flash_attention_for_cpu_backward",
 )
+ONEDNN_PRODUCT = "_linear_pointwise"
 
 
 @cache
 def require_private_names() -> None:
     import torch
 
+    from tunebook.hardware.products import prefers_onednn
+
     lacking = [f"torch.ops.aten.{name}" for name in OPERATORS if not hasattr(torch.ops.aten, name)]
+    if prefers_onednn() and not hasattr(torch.ops.mkldnn, ONEDNN_PRODUCT):
+        lacking.append(f"torch.ops.mkldnn.{ONEDNN_PRODUCT}")
     for file, names in IN_FILES.items():
         spec = importlib.util.find_spec(file.partition("/")[0])
         path = Path(str(spec and spec.origin)).parents[1] / file

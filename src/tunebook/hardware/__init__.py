@@ -8,7 +8,12 @@ if TYPE_CHECKING:
     from tunebook.core.ascend import ascend_host
     from tunebook.core.device import default_device_map
     from tunebook.hardware import ranks
+    from tunebook.hardware.attention import attend_in_strips, suits_strips
     from tunebook.hardware.memory import runs_on_cpu, to_device
+    from tunebook.hardware.products import use_fastest_products
 
-__all__ = ["ranks", "ascend_host", "default_device_map", "runs_on_cpu", "to_device"]
+__all__ = [
+    "ranks", "ascend_host", "default_device_map", "runs_on_cpu", "to_device", "use_fastest_products",
+    "attend_in_strips", "suits_strips",
+]  # fmt: skip
 __getattr__ = on_first_use(__name__)

@@ -26,6 +26,16 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
+def start_copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """It does not wait for the device. Call `wait_for` before reading the result."""
+    return tensor.to("cpu", non_blocking=True) if tensor.device.type in ("npu", "cuda") else tensor
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type in ("npu", "cuda"):
+        getattr(torch, device.type).synchronize(device)
+
+
 def peak_memory_gib(device: torch.device) -> float:
     """The most that this rank has held on an accelerator, or its peak resident memory on CPU."""
     if device.type in ("npu", "cuda"):

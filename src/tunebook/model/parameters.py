@@ -1,6 +1,6 @@
 """Which parameters train: freezing by pattern, and the table that shows the result."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from operator import attrgetter
 from typing import Any
@@ -110,3 +110,10 @@ def parameter_table(counts: Mapping[str, Any]) -> str:
         for name, row in [*counts["groups"].items(), ("all", counts)]
     ]
     return format_table(("parameters", "trainable", "total", "share"), rows)
+
+
+def has_dropout(modules: Iterable[nn.Module]) -> bool:
+    """Whether any of them is random in training, frozen or not."""
+    names = ("p", "drop_prob", "drop_rate", "dropout", "attention_dropout")
+    rates = (getattr(module, name, 0) for module in modules for name in names)
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)

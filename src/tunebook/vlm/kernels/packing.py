@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from tunebook.hardware.attention import attend_in_strips, suits_strips
 from tunebook.model.wrappers import language_backbone
 from tunebook.vlm.kernels import varlen
 
@@ -99,4 +100,12 @@ def sdpa_by_segment(
         # The fused kernel for fp32 cannot share keys between heads, and the plain one keeps T x T matrices.
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
     segments = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
-    return torch.cat([sdpa_attention_forward(module, *segment, None, **kwargs)[0] for segment in segments], dim=1)
+    return torch.cat([_attend_within(module, segment, causal, kwargs) for segment in segments], dim=1)
+
+
+def _attend_within(module: nn.Module, segment: tuple[torch.Tensor, ...], causal: bool, kwargs: Any) -> torch.Tensor:
+    query, key, value = segment
+    if suits_strips(key) and query.shape[2] == key.shape[2] and not kwargs.get("dropout"):
+        scale = kwargs.get("scaling") or query.shape[3] ** -0.5
+        return attend_in_strips(query, key, value, scale=scale, causal=causal).transpose(1, 2)
+    return sdpa_attention_forward(module, query, key, value, None, **kwargs)[0]

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from tunebook.data.samples import note_losses
 from tunebook.hardware.memory import runs_on_cpu, to_device
+from tunebook.hardware.products import add_weight_gradient, linear, product
 from tunebook.model.parallel import compute_device
 from tunebook.model.wrappers import language_backbone
 from tunebook.vlm.forward import ELSEWHERE, model_inputs, token_rows
@@ -38,26 +39,24 @@ def _score_in_chunks(
     head_grad = torch.zeros_like(head, dtype=torch.float32) if wanted[1] else None
     scores = hidden.new_empty(len(hidden), dtype=torch.float32)
     size = max(1, (LOGITS_PER_CHUNK_ON_CPU if runs_on_cpu(head) else LOGITS_PER_CHUNK) // len(head))
-    shape = min(size, len(hidden)), len(head)
-    buffers = head.new_empty(shape), head.new_empty(shape, dtype=torch.float32)
-    is_half = head.dtype != torch.float32  # Then each conversion goes into the other buffer, and takes no memory.
+    buffer = head.new_empty(min(size, len(hidden)), len(head), dtype=torch.float32)
+    is_half = head.dtype != torch.float32  # Then each conversion goes into the other tensor, and takes no memory.
     for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
         target, weight = targets[rows, None], weights[rows, None]
-        logits, log_probabilities = (buffer[: len(target)] for buffer in buffers)
-        torch.mm(hidden[rows], head.T, out=logits)
+        logits, log_probabilities = product(hidden[rows], head), buffer[: len(target)]
         torch.log_softmax(log_probabilities.copy_(logits) if is_half else logits, dim=1, out=log_probabilities)
         scores[rows] = log_probabilities.gather(1, target)[:, 0]
-        if not any(wanted):
-            continue
-        # softmax minus one-hot; the weights go on the narrow side of each product.
-        logits_grad = log_probabilities.exp_().scatter_add_(1, target, -torch.ones_like(weight))
-        logits_grad = logits.copy_(logits_grad) if is_half else logits_grad
+        if any(wanted):
+            # softmax minus one-hot; the weights go on the narrow side of each product.
+            log_probabilities.exp_().scatter_add_(1, target, -torch.ones_like(weight))
+            logits = logits.copy_(log_probabilities) if is_half else log_probabilities  # now their gradient
         if hidden_grad is not None:
-            hidden_grad[rows] = (logits_grad @ head) * weight
-        if head_grad is not None and head.dtype == torch.float32:
-            head_grad.addmm_(logits_grad.T, hidden[rows] * weight)
+            hidden_grad[rows] = product(logits, head.T) * weight
+        if head_grad is not None and is_half:
+            head_grad += logits.T @ (hidden[rows] * weight).to(head.dtype)
         elif head_grad is not None:
-            head_grad += logits_grad.T @ (hidden[rows] * weight).to(head.dtype)
+            add_weight_gradient(head_grad, logits, hidden[rows] * weight)
+        del logits  # before the next ones
     return scores, hidden_grad, head_grad
 
 
@@ -109,7 +108,7 @@ class _ChunkedHead(nn.Linear):
 
     def forward(self, input: torch.Tensor, targets: Any = None, weights: Any = None) -> Any:
         if targets is None:
-            return super().forward(input)
+            return linear(input, self.weight)
         if weights is None:
             return chunked_log_probabilities(input, self.weight, targets)
         return _CrossEntropy.apply(input, self.weight, targets, weights, torch.is_grad_enabled())
