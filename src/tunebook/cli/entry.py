@@ -11,7 +11,7 @@ from tunebook.cli.private_names import require_private_names
 from tunebook.console import log_to_console, report
 from tunebook.core.ascend import import_torch_npu
 from tunebook.core.errors import RunError, log
-from tunebook.environment import HUGE_PAGES, launched_as_rank
+from tunebook.environment import allocator_settings, launched_as_rank
 
 # The other verbs only read and write files, so they run in one process.
 VERBS_ON_ALL_RANKS = ("train", "eval", "predict")
@@ -26,7 +26,7 @@ def run_recipe(
         command = parse(config_type, verbs, argv, folder)
         verb, config = command.verb, command.config
 
-        os.environ.update({**HUGE_PAGES, **os.environ})
+        os.environ.update(allocator_settings())
         import_torch_npu()
         require_private_names()
         # This imports torch, which --help and a mistyped flag should not wait for.

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 from tunebook.core.errors import InputError
+from tunebook.hardware.products import product
 from tunebook.model.bnb import import_bitsandbytes
 from tunebook.model.experts import WEIGHTS, find_experts
 from tunebook.model.lora import is_lora, tied_names
@@ -32,8 +33,17 @@ def require_bitsandbytes() -> None:
 
 def encode(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Flat codes and scales. A scale is a block's largest magnitude, so the values' own dtype holds it exactly."""
-    codes, scales = torch.ops.bitsandbytes.quantize_4bit(values, BLOCK, "nf4", torch.uint8)
-    return codes.flatten(), scales.to(values.dtype)
+    if values.device.type in WITH_KERNELS:
+        codes, scales = torch.ops.bitsandbytes.quantize_4bit(values, BLOCK, "nf4", torch.uint8)
+        return codes.flatten(), scales.to(values.dtype)
+    # Elsewhere its operator calls `bucketize`, which an NPU runs on its slow CPU cores.
+    blocks = values.reshape(-1, BLOCK).float()
+    scales, levels = blocks.abs().amax(dim=1), _levels()
+    scaled = (blocks * (1.0 / scales.clamp(min=1e-38))[:, None]).view(-1, 2)
+    codes = torch.zeros_like(scaled)
+    for bound in ((levels[:-1] + levels[1:]) / 2).tolist():
+        codes += scaled > bound
+    return (16 * codes[:, 0] + codes[:, 1]).to(torch.uint8), scales.to(values.dtype)
 
 
 def decode(codes: torch.Tensor, scales: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -56,12 +66,17 @@ torch.library.register_fake(DECODE, lambda pairs, absmax, dtype: absmax.new_empt
 
 
 @cache
-def _levels_by_byte(device: torch.device) -> torch.Tensor:
-    """[256, 2]: a byte holds two codes, the first in its upper half."""
+def _levels() -> torch.Tensor:
+    """The 16 values, in rising order."""
     from bitsandbytes.functional import get_4bit_type
 
-    levels = get_4bit_type("nf4", device="cpu")
-    return torch.cartesian_prod(levels, levels).to(device)
+    return get_4bit_type("nf4", device="cpu")
+
+
+@cache
+def _levels_by_byte(device: torch.device) -> torch.Tensor:
+    """[256, 2]: a byte holds two codes, the first in its upper half."""
+    return torch.cartesian_prod(_levels(), _levels()).to(device)
 
 
 @dataclass(frozen=True)
@@ -148,4 +163,4 @@ class _QuantizedLinear(nn.Linear):
         self, rows: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, transposed: bool
     ) -> torch.Tensor:
         weight = decode(codes, scales, self.weight.shape)
-        return rows @ (weight if transposed else weight.T)
+        return product(rows.flatten(0, -2), weight.T if transposed else weight).unflatten(0, rows.shape[:-1])

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 from transformers.integrations.flash_attention import flash_attention_forward
-from transformers.integrations.moe import grouped_mm_experts_forward
 
 from tunebook.core.conv3d import patch_conv3d
 from tunebook.model import nf4
@@ -24,7 +23,7 @@ from tunebook.vlm.kernels.routed import Operators, apply_experts
 from tunebook.vlm.objectives.loss import chunked_cross_entropy
 
 SEGMENTS = [70, 1, 129]
-TOKENS, WIDTH, INNER, EXPERTS, HEADS, KEY_HEADS, HEAD = sum(SEGMENTS), 256, 96, 8, 4, 2, 64
+TOKENS, WIDTH, INNER, EXPERTS, HEADS, KEY_HEADS, HEAD = sum(SEGMENTS), 256, 160, 8, 4, 2, 64
 EMPTY_EXPERT, RANK = 2, 3
 EPSILON = 1e-5
 
@@ -49,7 +48,7 @@ def comparisons(device: torch.device, dtype: torch.dtype) -> Iterator[Comparison
     weights = torch.randn(EXPERTS, 2 * INNER, WIDTH) / WIDTH**0.5, torch.randn(EXPERTS, WIDTH, INNER) / INNER**0.5
     choices = torch.rand(TOKENS, EXPERTS).index_fill(1, torch.tensor(EMPTY_EXPERT), -1).topk(2).indices
     experts = _plain_experts, (hidden, *weights, torch.rand(TOKENS, 2)), (choices,)
-    yield Comparison("grouped experts", partial(_experts, grouped_mm_experts_forward), *experts)
+    yield Comparison("grouped experts", partial(_experts, Operators(), {}), *experts)
     shapes = [shape for _, out, width in map(torch.Tensor.size, weights) for shape in ((RANK, width), (out, RANK))]
     factors = [torch.randn(EXPERTS, *shape) / shape[1] ** 0.5 for shape in shapes]
     adapted = _merged_experts, (*factors, *experts[1]), (choices,)
@@ -66,7 +65,7 @@ def comparisons(device: torch.device, dtype: torch.dtype) -> Iterator[Comparison
     if device.type != npu_fusion.DEVICE_TYPE:
         return
 
-    yield Comparison("fused experts", partial(_experts, npu_operators.experts), *experts)
+    yield Comparison("fused experts", partial(_experts, npu_operators.EXPERT_OPERATORS, {}), *experts)
     yield Comparison("fused experts with LoRA", partial(_routed_experts, npu_operators.EXPERT_OPERATORS), *adapted)
     yield Comparison("fused attention", partial(_attention, npu_operators.packed_attention), _plain_attention, states)
     yield Comparison("fused RMSNorm", _fused_norm, _plain_norm, (hidden[None], torch.rand(WIDTH) + 0.5))
@@ -94,13 +93,10 @@ def _held_product(hidden: torch.Tensor, held: torch.Tensor) -> torch.Tensor:
     return hidden @ held.float().T
 
 
-def _experts(compute: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
+def _experts(using: Operators, adapters: dict[str, Any], *tensors: torch.Tensor) -> torch.Tensor:
     hidden, gate_up, down, shares, choices = tensors
-    off = dict.fromkeys(("has_bias", "has_post_expert_norm", "is_transposed", "_is_expert_parallel"), False)
-    module = SimpleNamespace(
-        gate_up_proj=gate_up, down_proj=down, num_experts=EXPERTS, has_gate=True, _apply_gate=_swiglu, **off
-    )
-    return compute(module, hidden, choices, shares.float())
+    module = SimpleNamespace(gate_up_proj=gate_up, down_proj=down, is_transposed=False, _apply_gate=_swiglu)
+    return apply_experts(Experts(module, adapters), hidden, choices, shares.float(), using)
 
 
 def _routed_experts(using: Operators, *tensors: torch.Tensor) -> torch.Tensor:
@@ -113,8 +109,7 @@ def _routed_experts(using: Operators, *tensors: torch.Tensor) -> torch.Tensor:
         )
         for name, (first, second) in zip(WEIGHTS, (tensors[:2], tensors[2:4]), strict=True)
     }
-    apply = partial(apply_experts, using=using)
-    return _experts(lambda module, *routed: apply(Experts(module, adapters), *routed), *tensors[4:])
+    return _experts(using, adapters, *tensors[4:])
 
 
 def _merged_experts(*tensors: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from tunebook.core.ascend import ascend_host
 from tunebook.core.errors import log
@@ -74,9 +73,8 @@ def _fuse_experts(model: nn.Module) -> str | None:
         return f"the limits are {npu_operators.MOST_EXPERTS} experts, and {npu_operators.MOST_CHOICES} for a token"
     if max(widths) > npu_operators.WIDEST_MATRIX:
         return f"they are wider than {npu_operators.WIDEST_MATRIX}"
-    ALL_EXPERTS_FUNCTIONS.register(FUSED, npu_operators.experts)
-    routed.OPERATORS[FUSED] = npu_operators.EXPERT_OPERATORS
-    sizes._experts_implementation = FUSED
+    for module in modules:
+        routed.use_operators(module, npu_operators.EXPERT_OPERATORS)
     return None
 
 

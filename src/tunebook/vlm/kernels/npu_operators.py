@@ -1,14 +1,14 @@
 """The only calls of `torch.ops.npu`. Each function has the signature of the plain code that it replaces."""
 
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import nn
 
-from tunebook.model.experts import Experts
-from tunebook.vlm.kernels.routed import Operators, apply_experts
+from tunebook.vlm.kernels.grouped import GroupedLinear, Groups
+from tunebook.vlm.kernels.routed import Operators
 
 # The vendor's limits.
 MOST_EXPERTS = 1024
@@ -46,35 +46,17 @@ def patch_rotary(
     return tuple(torch.ops.npu.npu_rotary_mul(x[None].float(), *tables, "half")[0].to(x.dtype) for x in (query, key))
 
 
-def _grouped_product(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor, **grouping: int) -> torch.Tensor:
-    return torch.ops.npu.npu_grouped_matmul([left], [right], group_list=ends, group_list_type=0, **grouping)[0]
+def _grouped_product(left: torch.Tensor, right: torch.Tensor, groups: Groups, **grouping: int) -> torch.Tensor:
+    return torch.ops.npu.npu_grouped_matmul([left], [right], group_list=groups.ends, group_list_type=0, **grouping)[0]
 
 
-class _GroupedLinear(torch.autograd.Function):
-    """rows [M, in] sorted by expert, weight [E, out, in], and where each expert's rows end [E].
+def _multiply(rows: torch.Tensor, weight: torch.Tensor, groups: Groups) -> torch.Tensor:
+    return _grouped_product(rows, weight.mT, groups, split_item=2, group_type=0)
 
-    The vendor's grouped product has no backward of its own.
-    """
 
-    @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        # Each gradient needs the other input, so a frozen weight lets the rows go.
-        rows_wanted, weight_wanted, _ = ctx.needs_input_grad
-        ctx.save_for_backward(rows if weight_wanted else None, weight if rows_wanted else None, ends)
-        return _grouped_product(rows, weight.transpose(1, 2), ends, split_item=2, group_type=0)
-
-    @staticmethod
-    def backward(ctx: Any, *output_grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (rows, weight, ends), gradient = ctx.saved_tensors, output_grads[0].contiguous()
-        rows_grad = weight_grad = None
-        if weight is not None:
-            rows_grad = _grouped_product(gradient, weight, ends, split_item=2, group_type=0)
-        if rows is not None:
-            weight_grad = _grouped_product(gradient.T, rows, ends, split_item=3, group_type=2)
-            # Nothing promises that the part of an expert without rows is written.
-            is_empty = ends == torch.cat([ends.new_zeros(1), ends[:-1]])
-            weight_grad.masked_fill_(is_empty[:, None, None], 0)
-        return rows_grad, weight_grad, None
+def _weight_gradient(output_grad: torch.Tensor, rows: torch.Tensor, groups: Groups) -> torch.Tensor:
+    """The vendor's grouped product has no backward of its own."""
+    return groups.without_idle(_grouped_product(output_grad.T, rows, groups, split_item=3, group_type=2))
 
 
 def _combine(rows: torch.Tensor, places: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
@@ -84,15 +66,10 @@ def _combine(rows: torch.Tensor, places: torch.Tensor, shares: torch.Tensor) -> 
 
 EXPERT_OPERATORS = Operators(
     sort=lambda hidden, choices: torch.ops.npu.npu_moe_token_permute(hidden, choices.int()),
-    grouped_linear=_GroupedLinear.apply,
+    grouped_linear=partial(GroupedLinear.apply, _multiply, _weight_gradient),
     gate=lambda _module, rows: torch.ops.npu.npu_swiglu(rows, dim=-1),
     combine=_combine,
 )
-
-
-def experts(module: Any, hidden: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-    """hidden [T, H]; choices and shares [T, k]."""
-    return apply_experts(Experts(module, {}), hidden, choices, shares, EXPERT_OPERATORS)
 
 
 @cache

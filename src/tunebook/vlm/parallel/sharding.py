@@ -23,7 +23,6 @@ from tunebook.model.runtime import runtime_of
 from tunebook.settings.mesh import Mesh
 from tunebook.vlm.inputs.images import SplitImages
 from tunebook.vlm.kernels.packing import is_packing
-from tunebook.vlm.kernels.routed import enable_routed_lora
 from tunebook.vlm.parallel.context_parallel import Context
 from tunebook.vlm.parallel.expert_parallel import split_experts
 
@@ -37,7 +36,6 @@ def shard(
     mesh.require_possible(all_experts[0].module.num_experts if all_experts else 0)
     if mesh.cpu_offload and device.type == "mps":
         raise InputError("--cpu-offload needs FSDP2, which does not run on mps")
-    enable_routed_lora(model)
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     # Tied weights must share a unit, so they stay in the root.
     units = [unit for unit in units if all(uses[parameter] == 1 for parameter in unit.parameters())]
