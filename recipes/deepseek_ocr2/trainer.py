@@ -37,7 +37,8 @@ def train(config: Config) -> None:
 
         loaded = load_model(config, source, processor, training=True, data=(dataset, held_out))
         model = loaded.model
-        cache_vision(model, loaded.dtype, source, [dataset, held_out], config, changed=loaded.changed)
+        unvaried = [held_out] if config.augment else [dataset, held_out]
+        cache_vision(model, loaded.dtype, source, unvaried, config, changed=loaded.changed, batches=batches)
         optimizer = build_optimizer(model, config, loaded.dtype, groups=GROUPS)
         step = TrainStep(model, optimizer, config, batches.total_steps, loaded.dtype, blocks=units(model))
         routers = find_routers(model) if config.router_aux_loss else []

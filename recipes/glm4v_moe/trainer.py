@@ -37,7 +37,7 @@ def train(config: Config) -> None:
 
         loaded = load_model(config, source, training=True, data=(dataset, held_out))
         model = loaded.model
-        cache_vision(model, loaded.dtype, source, [dataset, held_out], config, changed=loaded.changed)
+        cache_vision(model, loaded.dtype, source, [dataset, held_out], config, changed=loaded.changed, batches=batches)
         optimizer = build_optimizer(model, config, loaded.dtype, groups=GROUPS)
         step = TrainStep(model, optimizer, config, batches.total_steps, loaded.dtype, blocks=units(model))
         expert_load = ExpertLoad(model, config)

@@ -54,6 +54,7 @@ def test_every_private_name_of_a_library_is_listed():
     ours = re.findall(r"(?:self\.|def )(_\w+)", text)
     used = set(re.findall(r"(?<!self)\.(_[a-zA-Z]\w*)", text)) - {*ours, "_exit", "_current_frames", "_getframe"}
     checked = " ".join([*chain(*private_names.IN_FILES.values()), *private_names.IN_FILES, *private_names.OPERATORS])
+    checked += private_names.ONEDNN_PRODUCT
     # For torch before 2.14, which can no longer change; a logger's name; an annotation.
     settled = {
         "_set_pg_timeout",
@@ -66,7 +67,7 @@ def test_every_private_name_of_a_library_is_listed():
     assert {name for name in used - settled if name not in checked} == set()
 
 
-@pytest.mark.parametrize("name", ["_keep_in_fp32_modules_strict", "_attn_implementation", "_experts_implementation"])
+@pytest.mark.parametrize("name", ["_keep_in_fp32_modules_strict", "_attn_implementation", "_apply_gate"])
 def test_a_private_name_that_is_gone_stops_a_job_at_its_start(monkeypatch, tmp_path, name):
     read = Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path).replace(name.encode(), b"_renamed"))

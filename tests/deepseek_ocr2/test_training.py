@@ -85,7 +85,13 @@ def test_cached_views_train_and_read_as_computed_ones(ocr, job, pages, tmp_path,
     flags = [*job, "--freeze-tokenizer", "--freeze-vis-encoder", "--eval-data-path", pages]
     ocr(flags, "--save", tmp_path / "plain")
     ocr.on_ranks(2, [flags, "--cache-vision", "--save", tmp_path / "fills"])
-    monkeypatch.setattr(DeepseekOcr2Model, "get_image_features", lambda *_, **__: pytest.fail("the tower ran"))
+    encode = DeepseekOcr2Model.get_image_features
+
+    def in_the_self_check_only(base, *media, **options):
+        assert base.view_separator.requires_grad
+        return encode(base, *media, **options)
+
+    monkeypatch.setattr(DeepseekOcr2Model, "get_image_features", in_the_self_check_only)
     ocr(flags, "--cache-vision", "--save", tmp_path / "reads")
     for name in ("fills", "reads"):
         assert_same_training(tmp_path / name, tmp_path / "plain", tolerance=1e-5)
@@ -205,3 +211,17 @@ def test_the_report_shows_differences_and_escapes_them(runs):
 def test_a_file_of_empty_texts_is_refused(ocr, job, pages, tmp_path):
     data = write_lines(tmp_path / "blank.jsonl", [row | {"text": ""} for row in read_lines(pages)])
     assert "is empty" in ocr.refuses(job, "--data-path", data, "--data-dir", pages.parent, "--save", tmp_path / "run")
+
+
+def test_amds_products_and_attention_change_nothing(ocr, job, pages, tmp_path, monkeypatch):
+    """Here they take every layer of the tiny model, in training and in generation."""
+    flags = [*job, "--train-iters", 2, "--eval-data-path", pages]
+    monkeypatch.setattr("tunebook.hardware.products.prefers_onednn", lambda: False)
+    ocr(flags, "--save", tmp_path / "plain")
+    monkeypatch.setattr("tunebook.hardware.products.prefers_onednn", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr("tunebook.hardware.attention._has_slow_kernel", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr("tunebook.hardware.products.FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr("tunebook.hardware.attention.FEWEST_KEYS", 200)
+    ocr(flags, "--save", tmp_path / "amd")
+    assert_same_training(tmp_path / "amd", tmp_path / "plain", tolerance=1e-5)
+    assert predictions(tmp_path / "amd") == predictions(tmp_path / "plain")

@@ -14,7 +14,7 @@ from tunebook.core.device import resolve_device
 from tunebook.core.errors import BadRow, InputError, RunError, as_run_error, log, on_every_rank
 from tunebook.data.bad_rows import stop_for_bad_rows
 from tunebook.data.costs import sample_costs
-from tunebook.data.dataset import Dataset, records_of, sources_of
+from tunebook.data.dataset import Dataset, growing_cache_of, records_of, sources_of
 from tunebook.data.samples import Batch, DataSources, MicroBatch, S, log_shrinking
 from tunebook.data.sampling import Limits, MixedOrder, Order, assign_to_ranks, pack
 from tunebook.data.workers import load_ahead
@@ -96,6 +96,11 @@ class Batches(Generic[S]):
             for name, size, count in zip(self.sources.names, sizes, counts, strict=True)
         }
 
+    def repeats_samples(self) -> bool:
+        """Whether the run takes any sample twice."""
+        is_oversampled = any(weight > 1 for weight in self._config.data_weights)
+        return self.total_steps > self.order.steps_per_epoch or is_oversampled
+
     def after(self, steps_done: int, *, padded: bool = False) -> Iterator[Batch[S]]:
         """Every rank must iterate in step. `padded` is for a model that has turned out not to take packed samples."""
         steps = range(steps_done + 1, self.total_steps + 1)
@@ -105,7 +110,7 @@ class Batches(Generic[S]):
             wanted = [i for step in steps for i in self.order.indices(step)] if is_short else range(len(self.dataset))
             self._costs = sample_costs(self.dataset, wanted).clip(0, self._longest_sample)
         loader = load_ahead(self, steps, self._config, self._device)
-        loaded_any = False
+        loaded_any, cache = False, growing_cache_of(self.dataset)
         try:
             with expecting_progress():
                 for step in steps:
@@ -113,11 +118,15 @@ class Batches(Generic[S]):
                         loaded = next(loader)
                     except Exception as error:
                         loaded = [], _Summary(failure=as_run_error(error))
+                    if cache:
+                        cache.catch_up([sample for samples in loaded[0] for sample in samples])
                     batch = self._agree(step, *loaded)
                     loaded_any |= batch.samples > 0
                     if not loaded_any and step - steps_done >= min(self.order.steps_per_epoch, self.total_steps):
                         raise on_every_rank(AllSkipped("every sample was skipped; the warnings above say why"))
                     yield batch
+                if cache:
+                    cache.write()
         finally:
             self._report()
 
@@ -141,12 +150,13 @@ class Batches(Generic[S]):
                     samples[-1].source = int(self.sources.numbers[index]) if self.sources else 0
                 except BadRow as error:
                     summary.problems.append(str(error))
+            if cache := growing_cache_of(self.dataset):
+                cache.look_up(samples)
             for sample in samples:
                 summary.totals.update(samples=1, tokens=sample.tokens, count=sample.count)
                 summary.notes.update(sample.notes)
                 summary.scales[round(100 * sample.image_scale)] += 1
             micro_batches += self._pack(samples) if self._limits.tokens and samples else [samples]
-        summary.branches = [frozenset().union(*(sample.branches for sample in samples)) for samples in micro_batches]
         return micro_batches, summary
 
     def _pack(self, samples: list[S]) -> list[list[S]]:
@@ -157,6 +167,7 @@ class Batches(Generic[S]):
     def _agree(self, step: int, micro_batches: list[list[S]], own: _Summary) -> Batch[S]:
         if stop_signal():  # It comes first, since it may be what killed a worker.
             own.failure = stopped_by(stop_signal())
+        own.branches = [frozenset().union(*(sample.branches for sample in samples)) for samples in micro_batches]
         summaries = ranks.gather(own)
         if failure := next((summary.failure for summary in summaries if summary.failure), None):
             raise on_every_rank(failure)

@@ -1,5 +1,6 @@
 """What a recipe's dataset must offer, and what it may."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from tunebook.data.samples import DataSources, Sample
@@ -39,6 +40,23 @@ class WithPreprocessing(Protocol):
     """Its samples' costs are then cached."""
 
     preprocessing: object  # the settings that turn a file into pixels
+
+
+class GrowingCache(Protocol):
+    """It is filled while the samples are used. A dataset may have one as `growing_cache`."""
+
+    def look_up(self, samples: Sequence[Any]) -> None:
+        """As they are loaded: gives the samples what it has for them."""
+
+    def catch_up(self, samples: Sequence[Any]) -> None:
+        """Before their step, with what the steps since their loading have added. Every rank must call this."""
+
+    def write(self) -> None:
+        """After the last step."""
+
+
+def growing_cache_of(dataset: object) -> GrowingCache | None:
+    return getattr(dataset, "growing_cache", None)
 
 
 def sources_of(dataset: Dataset[Any]) -> DataSources | None:

@@ -36,19 +36,22 @@ class FeatureCache:
 
     def __init__(self, key: Sequence[object], limit_gib: float) -> None:
         self._lease = Lease()
-        self._folder = self._lease.hold(cache_folder() / KIND / digest(VERSION, version("transformers"), *key))
-        self._limit_bytes = int(limit_gib * GIB)
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self.folder = self._lease.hold(cache_folder() / KIND / digest(VERSION, version("transformers"), *key))
+        self._limit_gib = limit_gib
 
     def _path(self, content: str) -> Path:
-        return self._folder / content[:2] / f"{content}.safetensors"
+        return self.folder / content[:2] / f"{content}.safetensors"
 
     def get(self, content: str) -> Entry | None:
         """A miss is always possible: the limit may be reached, or another node's disk may hold the entry."""
         try:
             return dict(load(self._path(content).read_bytes()))
-        except (FileNotFoundError, SafetensorError):
+        except (OSError, SafetensorError):
             return None
+
+    def space(self) -> "Space":
+        """For `put`. Every rank must call this."""
+        return Space(self.folder, int(self._limit_gib * GIB))
 
     def fill(
         self,
@@ -68,10 +71,10 @@ class FeatureCache:
         }
         absent = sorted({key: place for part in ranks.gather(found) for key, place in part.items()}.items())
         if not absent:
-            log.info("the features are already in %s", self._folder)
+            log.info("the features are already in %s", self.folder)
             return
-        log.info("caching the features of %d file(s) in %s", len(absent), self._folder)
-        space = _Space(self._folder, self._limit_bytes)
+        log.info("caching the features of %d file(s) in %s", len(absent), self.folder)
+        space = self.space()
         inputs = _Absent([place for _, place in absent], load_input)
         # As many at a time as in training, so that filling needs no more memory.
         limits = training_limits(config)
@@ -79,24 +82,28 @@ class FeatureCache:
         with suppress(AllSkipped):
             for micro_batch in evaluation_batches(inputs, config, "caching features", limits, alone=True):
                 pairs = zip(micro_batch.samples, compute(micro_batch), strict=False)
-                if not all(ranks.gather(all(self._put(absent[s.index][0], entry, space) for s, entry in pairs))):
-                    log.warning(
-                        "the features exceed --cache-gib or TUNEBOOK_CACHE_GIB, so the rest are computed at each use"
-                    )
+                if not all(ranks.gather(all(self.put(absent[s.index][0], entry, space) for s, entry in pairs))):
                     break
         ranks.barrier()
-        note_written(self._folder)
+        note_written(self.folder)
 
-    def _put(self, content: str, entry: Entry, space: "_Space") -> bool:
-        data = save({name: value.detach().cpu().contiguous() for name, value in entry.items()})
-        # Each rank keeps to its share.
-        if not space.claim(len(data) * ranks.world_size()):
+    def put(self, content: str, entry: Entry, space: "Space") -> bool:
+        """Returns whether it was written. A run does without the cache rather than stop for it."""
+        if space.is_full:
             return False
+        data = save({name: value.detach().cpu().contiguous() for name, value in entry.items()})
         path = self._path(content)
-        path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.urandom(4).hex()}.partial")
-        partial.write_bytes(data)
-        partial.replace(path)
+        try:
+            if not space.claim(len(data) * ranks.world_size()):  # Each rank keeps to its share.
+                return space.give_up("the features exceed --cache-gib or TUNEBOOK_CACHE_GIB")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(data)
+            partial.replace(path)
+        except OSError as error:
+            with suppress(OSError):
+                partial.unlink()
+            return space.give_up(f"the features cannot be written to {self.folder} ({error.strerror})")
         return True
 
 
@@ -116,11 +123,11 @@ class _Absent(Generic[S]):
         return replace(self.load_input(*self.places[index]), index=index)
 
 
-class _Space:
+class Space:
     """Counts what is added to a folder, so that the cache is asked only when its room has run out."""
 
     def __init__(self, folder: Path, limit_bytes: int) -> None:
-        self._limit_bytes, self._added_bytes = limit_bytes, 0
+        self._limit_bytes, self._added_bytes, self.is_full = limit_bytes, 0, False
         note_written(folder)
         self._room = make_room(0, kind=KIND, kind_limit=limit_bytes)
         ranks.barrier()  # before any rank changes what the others are measuring
@@ -133,3 +140,8 @@ class _Space:
         if total <= self._room:
             self._added_bytes = total
         return total <= self._room
+
+    def give_up(self, reason: str) -> bool:
+        log.warning("%s, so the rest are computed at each use", reason)
+        self.is_full = True
+        return False

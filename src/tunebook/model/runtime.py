@@ -14,6 +14,7 @@ class Runtime:
     masters: Masters | None = None  # on one device, in mixed precision
     gathered_for_evaluation: Sequence[Any] = ()  # FSDP2 units that stay gathered from one forward pass to the next
     context: Any = None  # with --cp-size: the `Context` of the ranks that share each row
+    encodes_samples_singly: bool = False  # on the model below the head, for the vision cache
 
 
 def runtime_of(model: nn.Module) -> Runtime:

@@ -362,8 +362,8 @@ class SavingSettings(Settings):
     """In percent. For each, the report shows what share of the predictions could be accepted without review."""
     profiling: bool = False
     """Write a trace of three steps to profile/ in the run folder."""
-    peak_tflops: float | None = None
-    """One device's peak at this dtype, to log `mfu` against (default: the vendor's figure for a known GPU)."""
+    peak_tflops: Annotated[float | None, PLANNING] = None
+    """One device's peak at this dtype, for `mfu` and a plan's hours (default: the vendor's figure for a known GPU)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

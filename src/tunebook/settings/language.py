@@ -184,10 +184,10 @@ class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
     """The attention kernel (auto: flash_attn on a GPU where it is installed, else sdpa)."""
     fused_ops: bool = True
     """On an NPU, use its fused operators for experts, RMSNorm, rotary and packed attention."""
-    cache_vision: Annotated[bool, UsedBy("train", "pairs")] = False
-    """Run a frozen vision encoder once per image, before step 1, and keep its output on disk."""
+    cache_vision: Annotated[bool | None, UsedBy("train", "pairs")] = None
+    """Cache a frozen vision encoder's output before step 1 (default: as the steps go, if an image will come again)."""
     cache_gib: Annotated[float, UsedBy("train", "pairs")] = 100.0
-    """The size limit for --cache-vision, within the whole cache's TUNEBOOK_CACHE_GIB."""
+    """The size limit for that, within the whole cache's TUNEBOOK_CACHE_GIB."""
     # The settings that have no default for this model, each with the reason. A row must then bring its own value.
     undecided: Annotated[tuple[tuple[str, str], ...], UsedBy()] = ()
 

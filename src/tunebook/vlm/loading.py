@@ -1,7 +1,6 @@
 """Brings a large model up, with the patches in their one right order."""
 
 from copy import deepcopy
-from dataclasses import replace
 from functools import partial
 
 from transformers import PreTrainedConfig
@@ -46,9 +45,7 @@ def prepare(
     dtype = resolve_dtype(config.dtype, device, model_config.dtype)
     attention = resolve_attention("sdpa" if config.cp_size > 1 else config.attn_impl, device, dtype)
     fusing_on = device if npu_fusion.is_wanted(config, device) else None
-    # With cached features the vision encoder runs once for each image, and at no other time.
-    checked = replace(parts, example_picture=None) if training and config.cache_vision else parts
-    paths = choose_fast_paths(model_config, checked, attention, partial(patch_model, parts), fusing_on)
+    paths = choose_fast_paths(model_config, parts, attention, partial(patch_model, parts), fusing_on)
 
     model, lora = build_without_weights(model_config, parts, config if training else LoraSettings(), source, attention)
     choose_storage(model, parts, config, source, dtype, training=training)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tunebook.data.batches import AllSkipped, evaluation_batches
 from tunebook.data.costs import sample_costs
-from tunebook.data.dataset import Dataset, records_of
+from tunebook.data.dataset import Dataset, growing_cache_of, records_of
 from tunebook.data.samples import MicroBatch
 from tunebook.data.sampling import Limits
 from tunebook.settings.common import BatchSettings
@@ -47,7 +47,7 @@ class Subset:
     fingerprint: str = ""
 
     def __post_init__(self) -> None:
-        self.records = records_of(self.dataset)
+        self.records, self.growing_cache = records_of(self.dataset), growing_cache_of(self.dataset)
 
     def __len__(self) -> int:
         return len(self.indices)

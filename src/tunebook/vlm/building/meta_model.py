@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tunebook.core.conv3d import patch_conv3d
+from tunebook.hardware.products import use_fastest_products
 from tunebook.model.attention import set_attention
 from tunebook.model.lora import add_lora, choose_lora, with_dropout
 from tunebook.model.nf4 import quantize_decoder
@@ -16,6 +17,7 @@ from tunebook.sources.models import Source
 from tunebook.vlm.building.parts import Parts
 from tunebook.vlm.building.self_check import FastPaths
 from tunebook.vlm.kernels.packing import enable_packing
+from tunebook.vlm.kernels.routed import enable_routed_experts
 from tunebook.vlm.objectives.loss import enable_chunked_loss
 from tunebook.weights.adapters import adapter_settings
 from tunebook.weights.load import build_empty
@@ -52,9 +54,10 @@ def choose_storage(
 
 
 def patch_model(parts: Parts, model: PreTrainedModel, paths: FastPaths) -> None:
-    for patch in (patch_conv3d, *parts.patches):
+    for patch in (patch_conv3d, *parts.patches, enable_routed_experts):
         patch(model)
     if paths.packing:
         enable_packing(language_backbone(model))
     if paths.chunked_loss:
         enable_chunked_loss(model)
+    use_fastest_products(model)  # last, since the others look for plain linear layers

@@ -4,7 +4,7 @@ transformers does the same, but waits for the device to count those tokens, and 
 """
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from tunebook.core.errors import InputError
 from tunebook.hardware.memory import to_device
 from tunebook.model.parallel import compute_device
+from tunebook.model.runtime import runtime_of
 from tunebook.vlm.inputs.samples import FEATURES, TextSample, join_media, vision_branches
 
 # Takes the model below the head, and joined media. Returns a row for each image token.
@@ -70,10 +71,15 @@ class Images:
         return bool(self._pieces)
 
     def features(self, base: Any, encoder: VisionEncoder) -> list[torch.Tensor]:
-        """[image tokens, H] for each sample that has media, or each kept image. The encoder runs at most once."""
+        """[image tokens, H] for each sample that has media, or each kept image."""
         pieces = self._pieces or self._whole_samples(base.config)
         distinct = {id(piece.media): piece for piece in pieces if FEATURES not in piece.media}
-        computed = dict(zip(distinct, self._compute(base, encoder, [*distinct.values()]), strict=True))
+        together = [*distinct.values()]
+        turns = [[piece] for piece in together] if runtime_of(base).encodes_samples_singly else [together]
+        computed = dict(zip(distinct, chain(*(self._compute(base, encoder, turn) for turn in turns)), strict=True))
+        for sample in self._samples:
+            if sample.keep_features and id(sample.media) in computed:
+                sample.keep_features(computed[id(sample.media)])
         return [
             to_device(media[FEATURES][wanted], self._device) if FEATURES in media else computed[id(media)][wanted]
             for media, _, wanted in pieces

@@ -22,6 +22,9 @@ class TextSample(Sample):
     media: dict[str, torch.Tensor] = field(default_factory=dict)  # model inputs that join along dimension 0
     # In a preference pair, whose `tokens` count both answers: the sample with the rejected one, without its media.
     rejected: "TextSample | None" = None
+    # Set by the vision cache: its key for the media, and what takes their features once they are computed.
+    media_key: str = ""
+    keep_features: Callable[[torch.Tensor], None] | None = None
 
     def __post_init__(self) -> None:
         self.branches = self.branches or vision_branches(self.media)
