@@ -198,3 +198,19 @@ def test_lengths_come_from_one_source_and_fit(glm, job):
     plan = ["plan", "--world-size", 1, "--device-memory-gib", 1, "--sample-tokens", 5000]
     assert "not both" in glm.refuses(plan, job)
     assert "more than --seq-length" in glm.refuses(plan, job[:2])
+
+
+def test_the_hours_follow_from_the_work_and_the_stated_speeds(plan, job, chats):
+    flags = [*job[:2], "--data-path", chats, "--global-batch-size", 11, "--world-size", 1, "--epochs", 100]
+    flags += ["--device", "cuda"]
+    uncached = plan(flags, "--peak-tflops", 1e-3, "--no-cache-vision")
+    at_peak = 100 * uncached["per_step"]["flops"] / 1e9 / 3600
+    assert [uncached["hours"][end] for end in ("least", "most")] == pytest.approx([at_peak / 0.4, at_peak / 0.15])
+    assert uncached["hours"]["assumed"][:2] == [
+        "100 steps like the first",
+        "15% to 40% of 0.001 TFLOP/s a device, as --peak-tflops says",
+    ]
+    cached = plan(flags, "--peak-tflops", 1e-3)["hours"]
+    assert cached["most"] < uncached["hours"]["most"] and "first epoch only" in cached["assumed"][2]
+    evaluated = plan(flags, "--peak-tflops", 1e-3, "--eval-data-path", chats, "--eval-interval", 10)["hours"]
+    assert evaluated["least"] > cached["least"] and "11 evaluation(s) of 11 samples" in evaluated["assumed"][3]

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from tunebook.hardware.memory import tracing_an_accelerator
+from tunebook.hardware.products import scratch_bytes
 from tunebook.vlm.planning.live_memory import LiveMemory
 
 aten, c10d = torch.ops.aten, torch.ops.c10d
@@ -53,9 +54,9 @@ class Tally(TorchDispatchMode):
         for tensor in output if isinstance(output, tuple | list) else [output]:
             if isinstance(tensor, FakeTensor):
                 self.memory.note(tensor.untyped_storage())
-        if operator is aten._scaled_dot_product_flash_attention_for_cpu_backward and tracing_an_accelerator.is_set():
-            for sign in (1, -1):
-                self.memory.add("activations", sign * _attention_workspace(*args[1:3]))
+        if scratch := _scratch_bytes(operator, args):
+            self.memory.add("activations", scratch)
+            self.memory.add("activations", -scratch)
         return output
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -88,6 +89,14 @@ def _grouped_product(left: torch.Tensor, right: torch.Tensor, offs: Any = None, 
     """torch has its shape only for bf16 on CUDA."""
     groups = (len(offs),) if right.ndim == 2 else ()
     return left.new_empty(*groups, len(left), right.shape[-1])
+
+
+def _scratch_bytes(operator: Any, args: Any) -> int:
+    if not tracing_an_accelerator.is_set():
+        return scratch_bytes(args[-2], args[-1].T) if operator in (aten.mm, aten.addmm) else 0
+    return (
+        _attention_workspace(*args[1:3]) if operator is aten._scaled_dot_product_flash_attention_for_cpu_backward else 0
+    )
 
 
 def _attention_workspace(query: torch.Tensor, key: torch.Tensor) -> int:

@@ -20,6 +20,7 @@ from transformers import PreTrainedModel
 from tunebook.hardware.memory import tracing_an_accelerator
 from tunebook.model.experts import find_experts
 from tunebook.model.flops import count_needed_flops
+from tunebook.model.parallel import reshard
 from tunebook.model.runtime import runtime_of
 from tunebook.settings.mesh import Mesh
 from tunebook.training.evaluation_pass import evaluating
@@ -27,7 +28,7 @@ from tunebook.vlm.building.meta_model import patch_model
 from tunebook.vlm.building.parts import Parts
 from tunebook.vlm.building.self_check import CPU, FastPaths
 from tunebook.vlm.generation.decoding import generate
-from tunebook.vlm.inputs.images import enable_images
+from tunebook.vlm.inputs.images import enable_images, encode_images
 from tunebook.vlm.inputs.samples import TextSample, both_answers
 from tunebook.vlm.kernels.last_layer import recompute_all_but_last
 from tunebook.vlm.loaded import Loaded
@@ -105,7 +106,7 @@ class Tracer:
     def costs(
         self, mesh: Mesh, micro_batches: Sequence[list[TextSample]], *, recompute: bool, rows: int
     ) -> tuple[Counter[str], Counter[str]]:
-        """The totals of a step, with `needed_flops`, and those of a generated token in so many rows."""
+        """A step's totals, with `needed_flops` and `frozen_vision_flops`, and a generated token's in so many rows."""
         # Any depth moves the same bytes. At 1, a layer that counts for many gathers exactly one layer like itself.
         with self._tracing(replace(mesh, prefetch=1), recompute) as (model, tally):
             count_needed_flops(model, lambda flops: tally.totals.update(needed_flops=flops))
@@ -114,6 +115,9 @@ class Tracer:
                 tally.totals.clear()
                 _train(model, _with_fake_media(samples), self.dtype)
                 step.update({name: round(total * times) for name, total in tally.totals.items()})
+                tally.totals.clear()
+                if mesh.cp_size == 1 and not _vision_trains(model, _with_fake_media(samples), self.dtype):
+                    step["frozen_vision_flops"] += round(tally.totals["flops"] * times)
             with evaluating(model, self.dtype):
                 _generate(model, [text_sample(2)] * rows, self.dtype, 2, lambda: after_each.append(tally.totals.copy()))
         return step, after_each[1] - after_each[0]
@@ -141,6 +145,13 @@ def _train(model: PreTrainedModel, samples: list[TextSample], dtype: torch.dtype
     loss = next_token_loss(model.train(), both_answers(samples), dtype)
     if loss.requires_grad:  # not if only an unused vision encoder trains
         loss.backward()
+
+
+def _vision_trains(model: PreTrainedModel, samples: list[TextSample], dtype: torch.dtype) -> bool:
+    """Runs the vision encoder to find out."""
+    trains = any(features.requires_grad for features in encode_images(model, samples, dtype))
+    reshard(model)
+    return trains
 
 
 def _generate(

@@ -1,9 +1,12 @@
-"""The `plan` verb: the mesh, the memory, the disk and a step's cost, without any weights."""
+"""The `plan` verb: the mesh, the memory, the disk, a step's cost and the hours, without any weights."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
@@ -23,10 +26,13 @@ from tunebook.vlm.inputs.samples import TextSample, with_stand_in
 from tunebook.vlm.passes import TextDataset
 from tunebook.vlm.planning.advice import advise, describe
 from tunebook.vlm.planning.host import disk_bytes
+from tunebook.vlm.planning.hours import Work, estimate_hours
 from tunebook.vlm.planning.planner import GIB, Devices, Job, Plan, Planner, usable_bytes
 from tunebook.vlm.planning.tally import COLLECTIVES
 from tunebook.vlm.planning.trace import Tracer
 from tunebook.vlm.planning.workload import NO_DATA, Data, find_workload, text_sample
+
+STEPS_WITHOUT_DATA = 1000
 
 
 def planned_dtype(config: Settings, stored: torch.dtype | None) -> torch.dtype:
@@ -75,9 +81,17 @@ def plan_run(
         for each in advice
     ]
     if dataset or config.sample_tokens:
-        described |= _cost_plan(planner.model(config)[1], config, plan.mesh, dataset or _SameTexts(config))
+        costs, work = _cost_plan(planner.model(config)[1], config, plan.mesh, dataset or _SameTexts(config))
+        work = replace(work, steps=workload.steps or work.steps, held_out=len(held_out or ()))
+        described |= costs | {"hours": (hours := estimate_hours(work, config, devices, job.dtype))}
+        assumed = "".join(f"\n  {each}" for each in hours["assumed"])
+        log.info(
+            "\nThe job should take %s to %s hours. That assumes:%s",
+            *map(_rounded, (hours["least"], hours["most"])),
+            assumed,
+        )
     else:
-        log.info("This is for the fullest samples that the flags allow. Add --data-path for yours, and a step's cost")
+        log.info("This is for the fullest samples that the flags allow. Add --data-path for yours, and the hours")
     if config.save:
         path = config.output_folder() / "plan.json"
         if path.exists() and b'"bytes_per_device"' not in path.read_bytes():
@@ -142,11 +156,12 @@ def _print_sizes(title: str, sizes: Mapping[str, int], notes: Mapping[str, str])
     log.info("%s\n", format_table((title, "GiB", ""), rows))
 
 
-def _cost_plan(tracer: Tracer, config: LanguageConfig, mesh: Mesh, dataset: TextDataset) -> dict[str, Any]:
+def _cost_plan(tracer: Tracer, config: LanguageConfig, mesh: Mesh, dataset: TextDataset) -> tuple[dict[str, Any], Work]:
     """For the first step, on the rank with the most work."""
     limits = Limits(config.micro_batch_for(mesh.world_size, on_cpu=config.device == "cpu"), config.token_limit())
     one_step = replace(config, train_iters=1, epochs=None, device="cpu")
-    (batch,) = Batches(dataset, one_step, limits=limits, planned_ranks=mesh.world_size).after(0)
+    batches = Batches(dataset, one_step, limits=limits, planned_ranks=mesh.world_size)
+    (batch,) = batches.after(0)
     micro_batches = [with_stand_in(micro_batch, dataset.stand_in) for micro_batch in batch.micro_batches]
     step, token = tracer.costs(mesh, micro_batches, recompute=config.recompute, rows=config.eval_batch_size)
 
@@ -163,7 +178,21 @@ def _cost_plan(tracer: Tracer, config: LanguageConfig, mesh: Mesh, dataset: Text
     title = f"per rank, with {batch.tokens:,} tokens in {len(micro_batches)} micro-batch(es)"
     log.info("%s", format_table((title, ""), rows))
     details = {"tokens": batch.tokens, "micro_batches": len(micro_batches), "received_by_collective": received}
-    return {"per_step": per_step | details, "per_generated_token": {"received_bytes": per_token}}
+    answers = [len(each.input_ids) - each.prompt_length for own in batch.micro_batches for each in own.samples]
+    work = Work(
+        step + Counter(received=per_step["received_bytes"]),
+        token + Counter(received=per_token),
+        steps=config.train_iters or STEPS_WITHOUT_DATA,
+        steps_per_epoch=batches.order.steps_per_epoch,
+        held_out=0,
+        answer_tokens=fmean(answers or [0]),
+        layers=tracer.model.config.get_text_config().num_hidden_layers,
+    )
+    return {"per_step": per_step | details, "per_generated_token": {"received_bytes": per_token}}, work
+
+
+def _rounded(hours: float) -> str:
+    return np.format_float_positional(hours, precision=2, fractional=False, trim="-")
 
 
 class _SameTexts:
