@@ -119,7 +119,7 @@ def fit(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def generation(session: nox.Session) -> None:
-    """Times a generated token against the release. Arguments go to benchmarks/generation.py."""
+    """Times a generated token. Arguments go to benchmarks/generation.py."""
     session.run(sys.executable, "benchmarks/generation.py", *session.posargs)
 
 

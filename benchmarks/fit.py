@@ -113,7 +113,7 @@ def measure(name: str, inputs: Path, options: argparse.Namespace) -> dict[str, A
     flags += [f"--train-iters={options.steps}", "--max-new-tokens=16", "--save-mode=sync"]
     flags += ["--allow-overlap", "--cut-long-samples"]  # Only memory and time are measured, of full samples.
     with tempfile.TemporaryDirectory() as place:
-        folder, variables = Path(place), environment(Path(place), release=False) | HUGE_PAGES
+        folder, variables = Path(place), environment(Path(place)) | HUGE_PAGES
         gib = psutil.virtual_memory().total / GIB if device.type == "cpu" else case.device_gib
         planning = ["plan", *flags, "--world-size=1", f"--device-memory-gib={gib}", f"--save={folder}"]
         subprocess.run([sys.executable, "-m", "tunebook", recipe, *planning], env=variables, check=True)

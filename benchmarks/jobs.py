@@ -19,7 +19,6 @@ from tunebook.environment import HUGE_PAGES
 from workload import LEARNING_RATE, Variant
 
 SECONDS_BETWEEN_SAMPLES = 1
-RELEASE = "2d9574c"
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,6 @@ class Job:
     variant: Variant = field(default_factory=Variant)
     lr: float = LEARNING_RATE
     cache: Path | None = None  # instead of an empty one
-    release: bool = False  # with the release's tunebook instead of this checkout's
 
 
 @dataclass(frozen=True)
@@ -48,6 +46,7 @@ class Result:
     step_ends: list[float]  # in seconds since the imports
     resident_gib: list[float]  # after each step
     peak_memory_gib: float  # on a CPU, with what loader workers add
+    peaks_gib: list[float] = field(default_factory=list)  # until each step's end, without those
 
 
 def run_jobs(jobs: Mapping[str, Job]) -> dict[str, Result]:
@@ -64,19 +63,12 @@ def run_job(job: Job) -> Result:
     return run_jobs({"": job})[""]
 
 
-def environment(folder: Path, *, release: bool) -> dict[str, str]:
-    """Variables for a process with empty caches in `folder`. For the release, its files go there too."""
+def environment(folder: Path) -> dict[str, str]:
+    """Variables for a process with empty caches in `folder`."""
     caches = ("TUNEBOOK_CACHE", "HF_DATASETS_CACHE", "MODELSCOPE_CACHE")
     variables = os.environ | dict.fromkeys(caches, str(folder / "cache"))
     # `Trainer` would spread over every GPU that it sees.
     variables["CUDA_VISIBLE_DEVICES"] = variables.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    if release:
-        root = Path(__file__).resolve().parent.parent
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=root, capture_output=True, check=False)
-        if archive.returncode:
-            raise SystemExit(f"this checkout lacks the release, {RELEASE}: try `git fetch --unshallow`, or use --only")
-        subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder / "src"), variables.get("PYTHONPATH")]))
     return variables
 
 
@@ -85,11 +77,11 @@ def _started(job: Job) -> Iterator[tuple[psutil.Popen, Path]]:
     with tempfile.TemporaryDirectory() as name:
         output = Path(name)
         described = json.dumps(asdict(job) | {"output": output}, default=str)
-        variables = environment(output, release=job.release)
+        variables = environment(output)
         if job.cache:
             variables["TUNEBOOK_CACHE"] = str(job.cache)
         # The recipes set this themselves, but here torch is imported first.
-        if job.variant.huge_pages or (job.script == "with_tunebook.py" and not job.release):
+        if job.variant.huge_pages or job.script == "with_tunebook.py":
             variables |= HUGE_PAGES
         if job.script == "with_swift.py":
             variables |= {"HF_HUB_OFFLINE": "1", "USE_HF": "1"}

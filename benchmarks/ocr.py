@@ -18,6 +18,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from language import stock_parts
 from material import Row, learn_tokenizer, receipt_lines, receipts, write_rows
 from real_size import PRESET, attention_flops, decoder_flops, write_random_model
+from tunebook.recipes.deepseek_ocr2.data import centre_as_published
 from tunebook.recipes.deepseek_ocr2.inputs.pages import PROMPTS
 from tunebook.recipes.deepseek_ocr2.model.published import ENCODER_ROPE_THETA, IMAGE_TOKEN
 from tunebook.recipes.deepseek_ocr2.model.tiny import NAMED_TOKENS
@@ -140,7 +141,15 @@ def texts_of(processor: Any, row: Row) -> tuple[str, str, str]:
 def stock(folder: Path, variant: Variant) -> TrainerParts:
     parts = stock_parts(texts_of, folder, variant, lora_of=RECIPE)
     sam = parts["model"].get_base_model().model.vision_tower.sam_encoder
-    forward = sam.forward
+    forward, collate = sam.forward, parts["data_collator"]
+
+    def centred(rows: list[Row]) -> Any:
+        """The recipe puts an image where DeepSeek does, which may be a pixel away from where transformers does."""
+        batch = collate(rows)
+        for view, row in zip(batch["pixel_values"], rows, strict=True):
+            with Image.open(row["image"]) as image:
+                centre_as_published(view, image.size)
+        return batch
 
     def view_by_view(pixels: torch.Tensor, **options: Any) -> BaseModelOutput:
         """SAM's position bias takes 0.75 GiB a view. This leaves the decoder its whole batch."""
@@ -149,7 +158,13 @@ def stock(folder: Path, variant: Variant) -> TrainerParts:
 
     if variant.single_views:
         sam.forward = view_by_view
-    return parts
+    if variant.compiled_blocks:
+        sam.train()
+        for layer in sam.layers:
+            layer.compile()
+        with torch.autocast("cpu", enabled=sam.dtype == torch.bfloat16):
+            sam(torch.zeros(1, 3, sam.image_size, sam.image_size, dtype=sam.dtype))
+    return parts | {"data_collator": centred}
 
 
 WORKLOADS = {
@@ -163,7 +178,9 @@ WORKLOADS = {
         flags=PRESET,
         # peft's merged copies of the experts take 9 GiB unless they are recomputed.
         default_on_cpu=Variant(trainer_arguments=accumulating(8, 4), trainer_config=IN_FP32, recompute=True),
-        tuned_on_cpu=Variant(trainer_config=IN_FP32, recompute=True, lean_batches=True, single_views=True),
+        tuned_on_cpu=Variant(
+            trainer_config=IN_FP32, recompute=True, lean_batches=True, single_views=True, compiled_blocks=True
+        ),
         tuned_on_accelerator=Variant(trainer_arguments=workers(8), lean_batches=True),
         techniques={
             "packing": Variant(flags=("--micro-batch-size", "1")),
@@ -173,6 +190,7 @@ WORKLOADS = {
             "folded position bias": Variant(disabled=("tunebook.recipes.deepseek_ocr2.model.sam.fold_position_bias",)),
         },
         real_size=True,
+        second_epoch=True,
         accelerator_samples=3 * PAGES,
     )
 }

@@ -1,4 +1,4 @@
-"""Times a recipe against the release, transformers.Trainer and ms-swift, and checks that their losses agree."""
+"""Times a recipe against transformers.Trainer and ms-swift, and checks that their losses agree."""
 
 import argparse
 import json
@@ -10,28 +10,33 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch.nn import functional
 
 from catalogue import WORKLOADS
 from jobs import Job, Result, run_job, run_jobs
 from material import inputs_folder, real_data
 from tunebook.core.device import resolve_device
+from tunebook.core.dtype import DTYPES
 from tunebook.core.files import digest, file_digest
 from tunebook.core.seeds import seeded
+from tunebook.hardware.products import onednn_product
 from workload import Variant, Workload
 
 SWIFT = "ms-swift==4.6.0"
 SWIFT_ENVIRONMENT = Path(__file__).resolve().parent.parent / ".nox/ms-swift"
 LOSS_TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2}  # relative, at every step
 NORM_TOLERANCES = {"fp32": 1e-3, "bf16": 2e-1}  # wider, since rounding sends a few tokens to other experts
-CONTENDERS = ("tunebook", "release", "trainer", "trainer-tuned", "ms-swift")
+CONTENDERS = ("tunebook", "trainer", "trainer-tuned", "ms-swift")
 REHEARSED_STEPS = 3
+PEAK_SHAPES = (2048, 2048), (4096, 768)  # the rows, and the side of the weight
 
 
 def swift_python() -> str:
@@ -47,22 +52,38 @@ def swift_python() -> str:
 
 
 def matmul_peak(device: torch.device, dtype: str) -> float:
-    """FLOP/s of the fastest of some large products."""
-    side = 2048 if device.type == "cpu" else 8192
-    matrix = torch.randn(side, side, device=device, dtype=torch.float32 if dtype == "fp32" else torch.bfloat16)
-    times = []
-    for _ in range(10):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * side**3 / min(times)
+    """FLOP/s of the fastest large product, in any library that the host has for this dtype."""
+    libraries: list[Callable[[torch.Tensor, torch.Tensor], Any]] = [functional.linear]
+    if device.type == "cpu" and dtype == "fp32":
+        libraries += [onednn_product] * torch.backends.mkldnn.is_available()
+        libraries += [lambda rows, weight: rows.numpy() @ weight.numpy().T]
+    rates = []
+    for multiply, (count, width) in product(libraries, PEAK_SHAPES if device.type == "cpu" else [(8192, 8192)]):
+        rows, weight = (torch.randn(size, width, device=device, dtype=DTYPES[dtype]) for size in (count, width))
+        for _ in range(10):
+            start = time.perf_counter()
+            multiply(rows, weight)[0, 0].item()
+            rates.append(2 * count * width**2 / (time.perf_counter() - start))
+    return max(rates)
 
 
 def device_name(device: torch.device) -> str:
     if device.type != "cpu":
         return str(torch.get_device_module(device).get_device_name(device))
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return names[0] if names else platform.machine()
+    described = re.search(
+        r"cpu family\s*: (\d+)\nmodel\s*: (\d+)\nmodel name\s*: (.*)", Path("/proc/cpuinfo").read_text()
+    )
+    name = described.expand(r"\3, family \1, model \2") if described else platform.machine()
+    return f"{name}, with {torch.backends.cpu.get_cpu_capability()}"
+
+
+def dtypes_for(workload: Workload, options: argparse.Namespace) -> list[str]:
+    if options.dtype:
+        return [options.dtype]
+    if options.rehearse or resolve_device(options.device).type != "cpu":
+        return ["bf16"]
+    features = {*Path("/proc/cpuinfo").read_text().split()}
+    return ["fp32", "bf16"] if workload.real_size and features & {"avx512_bf16", "amx_bf16", "bf16"} else ["fp32"]
 
 
 def contenders(ours: Job, workload: Workload, options: argparse.Namespace) -> dict[str, Job]:
@@ -73,14 +94,16 @@ def contenders(ours: Job, workload: Workload, options: argparse.Namespace) -> di
     default = Variant() if workload.on_accelerator else workload.default_on_cpu
     tuned = workload.tuned_on_accelerator if workload.on_accelerator else workload.tuned_on_cpu
     tuned = replace(tuned, cudnn_attention=False, huge_pages=True)
+    if ours.dtype == "bf16" and workload.real_size:  # They keep the checkpoint's bf16.
+        default, tuned = (replace(variant, trainer_config={}) for variant in (default, tuned))
+    # Its first epoch is the one to compare, and a job of one step would start no loader worker.
+    twice = replace(ours, steps=2 * ours.steps, flags=(*ours.flags, "--num-workers", "0"))
     jobs = {
-        "tunebook": ours,
+        "tunebook": twice if workload.second_epoch else ours,
         "trainer": replace(ours, script="with_trainer.py", variant=default),
         "trainer-tuned": replace(ours, script="with_trainer.py", variant=tuned),
     }
-    if workload.real_size:
-        jobs["release"] = replace(ours, release=True)
-    elif workload.recipe == "glm4v_moe" and options.swift and "ms-swift" in options.only:
+    if workload.recipe == "glm4v_moe" and options.swift and "ms-swift" in options.only:
         jobs["ms-swift"] = replace(ours, script="with_swift.py", python=swift_python())
     return jobs
 
@@ -89,6 +112,20 @@ def largest_difference(series: list[list[float]]) -> float:
     """Relative to the first series, at any step. A value that is not a number counts as infinitely far."""
     differences = [abs(found / first - 1) for each in series for found, first in zip(each, series[0], strict=True)]
     return math.inf if any(map(math.isnan, differences)) else max(differences, default=0.0)
+
+
+def first_steps(result: Result, count: int) -> Result:
+    if len(result.step_ends) == count:
+        return result
+    result = replace(result, peak_memory_gib=result.peaks_gib[count - 1])
+    lists = ("losses", "gradient_norms", "step_ends", "resident_gib")
+    return replace(result, **{name: getattr(result, name)[:count] for name in lists})
+
+
+def second_epoch_speedup(result: Result, steps: int) -> float:
+    """Over the first, which has so many steps."""
+    middle = result.step_ends[steps - 1]
+    return (middle - (result.load_seconds or 0)) / (result.step_ends[-1] - middle)
 
 
 def summarise(rounds: list[Result], workload: Workload, seconds_at_peak: float) -> dict[str, Any]:
@@ -142,7 +179,7 @@ def describe(name: str, row: dict[str, Any]) -> str:
     return f"  {name:<28} {', '.join(parts)}{ratios.format(**row)}{' (an earlier run)' * row['earlier_run']}"
 
 
-def measure(key: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
+def measure(key: str, dtype: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     device = resolve_device("cpu" if options.rehearse else options.device)
     workload = replace(
         WORKLOADS[key],
@@ -152,8 +189,8 @@ def measure(key: str, folder: Path, options: argparse.Namespace) -> dict[str, An
     if workload.on_accelerator and workload.accelerator_samples:
         rehearsed = REHEARSED_STEPS * workload.batch_size
         workload = replace(workload, samples=rehearsed if options.rehearse else workload.accelerator_samples)
+        workload = replace(workload, second_epoch=False)
     workload = replace(workload, samples=workload.samples * options.scale)
-    dtype = "bf16" if workload.on_accelerator else "fp32"
     with seeded("benchmark"):
         flops = workload.prepare(folder, workload)
     steps = workload.epochs * math.ceil(workload.samples / workload.batch_size)
@@ -172,6 +209,9 @@ def measure(key: str, folder: Path, options: argparse.Namespace) -> dict[str, An
     }
     if not rounds:
         raise SystemExit(f"{key} has only these contenders: {', '.join(jobs)}")
+    repeated = [result for result in rounds.get("tunebook", []) if len(result.step_ends) > steps]
+    second_epoch = statistics.median(second_epoch_speedup(result, steps) for result in repeated) if repeated else None
+    rounds = {name: [first_steps(result, steps) for result in results] for name, results in rounds.items()}
     compared = [result for results in rounds.values() for result in results]
     if workload.exact:
         names = [] if options.techniques else [name for name in ("tunebook", "trainer") if name in chosen]
@@ -183,18 +223,22 @@ def measure(key: str, folder: Path, options: argparse.Namespace) -> dict[str, An
     peak = max(peak, matmul_peak(device, dtype))
     rows = {name: summarise(results, workload, flops / peak) for name, results in rounds.items()}
     samples = workload.samples * workload.epochs
-    print(f"{key}: {flops / samples / 1e9:.0f} GFLOP a sample, and a matmul peak of {peak / 1e9:.0f} GFLOP/s")
+    print(f"{key} in {dtype}, on {device_name(device)}")
+    print(f"  {flops / samples / 1e9:.0f} GFLOP a sample, and a matmul peak of {peak / 1e9:.0f} GFLOP/s")
     for name, row in rows.items():
         row["earlier_run"] = name not in chosen
         if "tunebook" in rows:
             row["speedup"] = rows["tunebook"]["samples_per_s"] / row["samples_per_s"]
             row["memory_ratio"] = rows["tunebook"]["peak_memory_gib"] / row["peak_memory_gib"]
         print(describe(name, row))
+    if second_epoch:
+        print(f"  tunebook's second epoch has {second_epoch:.2f}x the speed of its first")
     norms = f", and the gradient norms by {norm_difference:.0e}" * workload.real_size
     print(f"  the losses differ by {loss_difference:.0e}{norms}", flush=True)
     return {
         "speedup": rows.get("trainer", {}).get("speedup"),
         "memory_ratio": rows.get("trainer", {}).get("memory_ratio"),
+        "second_epoch_speedup": second_epoch,
         "contenders": rows,
         "loss_difference": loss_difference,
         "gradient_norm_difference": norm_difference if workload.real_size else None,
@@ -227,6 +271,7 @@ def main() -> None:
     parser.add_argument("--inputs", type=Path, help="keep one workload's inputs and results here, and use them again")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the samples; small workloads need 20 on a GPU")
     parser.add_argument("--device", help="default: the one that training would take")
+    parser.add_argument("--dtype", choices=LOSS_TOLERANCES, help="default on a CPU: fp32, and bf16 where it has that")
     parser.add_argument("--no-swift", dest="swift", action="store_false", help="leave out ms-swift, and its install")
     parser.add_argument("--techniques", action="store_true", help="instead of the peers, turn off each technique")
     parser.add_argument("--shrink", action="store_true", help="a small model in place of one of the real size")
@@ -242,11 +287,12 @@ def main() -> None:
     figures = {}
     for key in keys:
         with inputs_folder(options.inputs, key) as folder:
-            figures[key] = measure(key, folder, options)
-        if options.json:
-            options.json.write_text(json.dumps(figures, indent=2) + "\n")
+            for number, dtype in enumerate(dtypes_for(WORKLOADS[key], options)):
+                figures[f"{key}-{dtype}" if number else key] = measure(key, dtype, folder, options)
+                if options.json:
+                    options.json.write_text(json.dumps(figures, indent=2) + "\n")
     # Last, so that the figures of a long run are there to look at.
-    if differing := [key for key in keys if not figures[key]["agrees"]]:
+    if differing := [key for key in figures if not figures[key]["agrees"]]:
         raise SystemExit(f"the contenders did not compute the same in {', '.join(differing)}")
 
 

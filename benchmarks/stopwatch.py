@@ -24,25 +24,28 @@ Train = Callable[[Callable[[], None]], Sequence[Mapping[str, Any]]]
 
 def time_job(train: Train, device: str, folder: Path) -> None:
     """The clock runs from after the imports to the end of the last optimizer step."""
-    result: dict[str, Any] = {"step_ends": [], "resident_gib": [], "load_seconds": None}
+    result: dict[str, Any] = {"step_ends": [], "resident_gib": [], "peaks_gib": [], "load_seconds": None}
 
     def now() -> float:
         if device != "cpu":
             torch.accelerator.synchronize()
         return time.perf_counter() - start
 
+    def peak() -> float:
+        return _resident_gib("VmHWM") if device == "cpu" else getattr(torch, device).max_memory_allocated() / 2**30
+
     def note_step(*_: object) -> None:
         result["step_ends"].append(now())
         result["resident_gib"].append(_resident_gib("VmRSS"))
+        result["peaks_gib"].append(peak())
 
     register_optimizer_step_post_hook(note_step)
     (folder / READY_FILE).touch()
     input()  # until it is this job's turn
     start = time.perf_counter()
     steps = [line for line in train(lambda: result.update(load_seconds=now())) if "loss" in line]
-    peak = _resident_gib("VmHWM") if device == "cpu" else getattr(torch, device).max_memory_allocated() / 2**30
     result |= {
-        "peak_memory_gib": peak,
+        "peak_memory_gib": peak(),
         "losses": [line["loss"] for line in steps],
         "gradient_norms": [line.get("grad_norm") for line in steps],
     }

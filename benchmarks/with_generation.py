@@ -1,4 +1,4 @@
-"""Runs the OCR recipe of this checkout or of the release, and ends it after some decoding steps.
+"""Runs the OCR recipe, and ends it after some decoding steps.
 
 The argument is JSON. A step is recognised by its call of the token embedding, whichever loop makes that call, so the
 time from one to the next includes the choice of the token and the loop's own work.

@@ -1,4 +1,4 @@
-"""One timed run of a recipe, of this checkout or of the release. The argument is a `Job` in JSON."""
+"""One timed run of a recipe. The argument is a `Job` in JSON."""
 
 import importlib
 import json
@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 from stopwatch import time_job
+from tunebook.training import Run
 
 
 def main() -> None:
@@ -17,11 +18,8 @@ def main() -> None:
     for name in job["variant"]["disabled"]:
         mock.patch(name).start()
     recipe = importlib.import_module(f"tunebook.recipes.{job['recipe']}.__main__")
-    trainer = importlib.import_module(f"tunebook.recipes.{job['recipe']}.trainer")
-    Run = sys.modules[trainer.open_run.__module__].Run  # The release has it in another place.
     # Like the peers, it stops after the last step without saving.
-    saving = "save_then_evaluate" if hasattr(Run, "save_then_evaluate") else "save_if_due"  # in version 0.1.0
-    mock.patch.object(Run, saving, lambda _, step, *__: step == job["steps"]).start()
+    mock.patch.object(Run, "save_then_evaluate", lambda _, step, __: step == job["steps"]).start()
     settings = {
         "load": inputs / "model",
         "data-path": inputs / "data.jsonl",

@@ -27,6 +27,7 @@ class Variant:
     lean_batches: bool = False  # for `Trainer`: no attention mask, and no logits before the first supervised position
     huge_pages: bool = False  # for `Trainer`
     single_views: bool = False  # for `Trainer`: the OCR model's SAM encoder takes one view at a time
+    compiled_blocks: bool = False  # for `Trainer`: that encoder's, before the clock starts
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,10 @@ class Workload:
     exact: Variant | None = None
     # What `Trainer` needs beyond its defaults to fit in 24 GB.
     default_on_cpu: Variant = field(default_factory=Variant)
-    # The release competes too, loading is timed apart from the steps, and the gradient norms must agree as well.
+    # Loading is timed apart from the steps, and the gradient norms must agree as well.
     real_size: bool = False
+    # tunebook goes on for a second epoch, which is compared with its first.
+    second_epoch: bool = False
     # Instead of `samples`. The first third of the steps then only warms up.
     accelerator_samples: int | None = None
     # Set by the command line.
