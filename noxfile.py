@@ -147,10 +147,11 @@ def manual(session: nox.Session) -> None:
     session.run(sys.executable, "-m", "pytest", "tests/manual", *session.posargs)
 
 
-@nox.session(default=False)
-def port(session: nox.Session) -> None:
-    """Follows docs/new-recipe.md, and fine-tunes SmolVLM with the result."""
-    session.run(sys.executable, "-m", "pytest", "tests/port", "-rP", *session.posargs)
+@nox.session(default=False, venv_backend="venv")
+def real(session: nox.Session) -> None:
+    """Tunes and serves models with real weights, in an environment of its own."""
+    session.install("--editable", ".[dev]", "transformers[serving]")
+    session.run("python", "-m", "pytest", "tests/real", "-rP", *session.posargs)
 
 
 @nox.session(default=False, venv_backend="venv")

@@ -13,13 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
+from transformers import AutoProcessor
 
 from material import inputs_folder, read_rows, real_data, write_rows
-from port import ROOT, follow_the_guide
 from tunebook import format_table
 from tunebook.training.metrics import read_metrics
 
 SIDE, CELL = 256, 64  # the tiny OCR model's view, and what one of its patches covers
+ROOT = Path(__file__).resolve().parent.parent
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ TASKS = {
     ),
     "smolvlm": Task(
         shared="--cache-vision --micro-batch-size 8 --lr 3e-4",
-        start="--load HuggingFaceTB/SmolVLM-256M-Instruct --lora-rank 8",
+        start=f"--load {SMOLVLM} --processor-path without-tiles --lora-rank 8",
         pairs="--cache-vision --draws 2 --max-new-tokens 32 --eval-batch-size 30",
         dpo="",
         more="",
@@ -89,11 +91,11 @@ def write_inputs(name: str, folder: Path) -> Path:
         return ROOT / "recipes/deepseek_ocr2/run.sh"
     if not (data := real_data()):
         raise SystemExit("$TUNEBOOK_TEST_DATA must have chat/vqa_rad")
-    if not (folder / "recipe").exists():
-        follow_the_guide(folder / "recipe")
+    if not (folder / "without-tiles").exists():  # With its 17 tiles an image, this would take a day.
+        AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False).save_pretrained(folder / "without-tiles")
         for path in (data / "chat/vqa_rad").iterdir():
             (folder / path.name).symlink_to(path)
-    return folder / "recipe/run.sh"
+    return ROOT / "recipes/any_vlm/run.sh"
 
 
 def compare(task: Task, script: Path, folder: Path, seed: int, held_out: str) -> dict[str, dict[str, float]]:

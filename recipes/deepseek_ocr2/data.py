@@ -1,5 +1,6 @@
 """Pages as training samples: BOS, the prompt with its image tokens, the text, EOS."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from tunebook.data import (
 )
 from tunebook.vlm import (
     STAND_IN,
+    Page,
     TextEncoder,
     TextSample,
     cached_pictures,
@@ -33,8 +35,7 @@ from tunebook.vlm import (
 
 from .config import Config
 from .inputs.augment import add_scan_faults
-from .inputs.pages import Page
-from .inputs.reader import page_reader
+from .inputs.pages import FORMAT
 from .model.published import IMAGE_TOKEN
 
 ROLE_TOKENS = ("<|User|>", "<|Assistant|>", "<｜User｜>", "<｜Assistant｜>")
@@ -91,6 +92,7 @@ class Pages:
         self.start_token, self.stop_token = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._image_token = processor.image_token_id
         self.encoder = make_encoder(processor)
+        self.stop_tokens: Collection[int] = [self.stop_token]
 
     def __len__(self) -> int:
         return len(self.records)
@@ -192,15 +194,15 @@ class Pages:
             media["pixel_values_local"] = torch.zeros(1, 3, tile, tile)
         return self._sample(STAND_IN, media, IMAGE_TOKEN, None)
 
-    def id(self, index: int) -> str:
-        return self.records.id(index)
+    def decode(self, tokens: list[int]) -> str:
+        return self.encoder.decode(tokens)
 
     def show(self, sample: TextSample) -> str:
         return self.encoder.show_supervised(sample, IMAGE_TOKEN)
 
     def identify(self, index: int) -> tuple[str, str]:
         page = self.records[index]
-        return self.id(index), digest([*map(media_digest, page.images)] or page.prompt, page.cut)
+        return self.records.id(index), digest([*map(media_digest, page.images)] or page.prompt, page.cut)
 
 
 def _tokens_of_images(page: Page, preprocessor: Any, dpi: float) -> int:
@@ -225,13 +227,13 @@ def _require_fit(page: Page, preprocessor: Any, encoder: TextEncoder, config: Co
 
 def open_splits(config: Config, processor: Any, pinned: PinnedRows | None = None) -> tuple[Pages, Pages | None, Config]:
     """The training data, the evaluation data if there is any, and the config with what they have decided."""
-    preprocessor, reader = processor.image_processor, page_reader(config, training=True)
+    preprocessor, reader = processor.image_processor, FORMAT.reader(config, training=True)
     check = partial(_require_fit, preprocessor=preprocessor, encoder=make_encoder(processor), config=config)
     basis = digest(preprocessor.to_dict(), len(processor.tokenizer))
     reader = replace(reader, check=check, purpose=f"{reader.purpose} {basis}")
-    records, others = open_training(config, reader, page_reader(config), pinned=pinned)
+    records, others = open_training(config, reader, FORMAT.reader(config), pinned=pinned)
     dataset, held_out = Pages(records, processor, config, training=True), None
     if others is not None:
-        others, as_trained = with_training_defaults(others, records, dataset.config, page_reader)
+        others, as_trained = with_training_defaults(others, records, dataset.config, FORMAT.reader)
         held_out = Pages(others, processor, as_trained, training=False)
     return dataset, held_out, with_room_for_answers(dataset.config, dataset, held_out)

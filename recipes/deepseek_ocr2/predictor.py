@@ -1,21 +1,18 @@
 """What `tunebook.load` returns."""
 
 from dataclasses import replace
-from itertools import islice
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from tunebook.data import Rows, find_media, images_given, is_document, open_inputs, pages_of
 from tunebook.sources import resolve_source
+from tunebook.vlm import read_documents
 
 from .config import Config
 from .data import Pages
-from .evaluate import evaluate
-from .inputs.reader import page_reader
+from .inputs.pages import FORMAT
 from .model.parts import load_model
 from .model.source import load_processor
 from .model.tiny import write_tiny
-from .verbs.predict import with_layout
 
 
 class Predictor:
@@ -33,29 +30,7 @@ class Predictor:
         any page `reached_cap` and so lacks its end, and its `pages` as in predictions.jsonl. `sampling` takes
         `temperature`, `top_p` and `seed`.
         """
-        given, is_one = images_given(documents, is_document)
         config = self._config.with_sampling(**sampling)
         config = replace(config, prompt=prompt, undecided=()) if prompt else config
-        pages = [(pages_of(find_media(document, Path())), file) for document, file in given]
-        rows = iter(self._read([page for own, _ in pages for page in own], config) if pages else ())
-        results = [_joined([*islice(rows, len(own))]) | ({"file": file} if file else {}) for own, file in pages]
-        return results[0] if is_one else results
-
-    def _read(self, pages: list[Any], config: Config) -> list[dict[str, Any]]:
-        values = enumerate(({"image": page} for page in pages), start=1)
-        rows = Rows.from_values(Path("documents"), values, fingerprint="", unit="page")
-        dataset = Pages(
-            open_inputs(config, page_reader(config, needs_text=False), rows), self._processor, config, training=False
-        )
-        dataset.fingerprint = ""  # Nothing of it is worth caching.
-        return evaluate(self._loaded, dataset, config, scored=False).predictions
-
-
-def _joined(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    pages = [{"page": number, **with_layout(row)} for number, row in enumerate(rows, start=1)]
-    return {
-        "prediction": "\n\n".join(page["text"].strip() for page in pages),
-        "confidence": min(page["confidence"] for page in pages),
-        "reached_cap": any(page["reached_cap"] for page in pages),
-        "pages": [{name: page[name] for name in page if name not in ("id", "reference")} for page in pages],
-    }
+        make_dataset = partial(Pages, processor=self._processor, config=config, training=False)
+        return read_documents(FORMAT, self._loaded, make_dataset, documents, config)

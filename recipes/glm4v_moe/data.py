@@ -32,6 +32,7 @@ from tunebook.vlm import (
     join_media,
     paired,
     with_room_for_answers,
+    without_defaults,
 )
 
 from .config import Config
@@ -52,7 +53,6 @@ from .inputs.media import PLACEHOLDER, Encoded, MediaEncoder
 from .inputs.reader import FURTHER_SAMPLES, make_reader, samples_of, text_bytes
 from .inputs.turns import Tokens, without_context_answers, without_stop_token
 from .model.parts import load_config
-from .model.serving import without_defaults
 
 CHARACTERS_PER_TOKEN = 4
 SAMPLES_FOR_LIMITS = 64

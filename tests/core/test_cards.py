@@ -15,7 +15,7 @@ from transformers import AutoProcessor
 from tests.helpers import Recipe, edit_json, noise, predictions, read_json, write_six_rows
 from tunebook.recipes.deepseek_ocr2.config import Config as OcrConfig
 from tunebook.recipes.deepseek_ocr2.data import Pages
-from tunebook.recipes.deepseek_ocr2.inputs.reader import open_unlabelled
+from tunebook.recipes.deepseek_ocr2.inputs.pages import FORMAT
 from tunebook.recipes.deepseek_ocr2.model.tiny import tiny_processor
 from tunebook.recipes.glm4v_moe.config import Config as GlmConfig
 from tunebook.recipes.glm4v_moe.data import Conversations
@@ -150,7 +150,7 @@ def test_ocr_lines_give_the_answer_of_predict(data, picture, tmp_path, flags):
     train(OCR, data, tmp_path / "run", "--prompt", HOSTILE, "--max-new-tokens", 8, flags)
     expected = predicted(OCR, tmp_path / "run", tmp_path / "out", "--images", picture)
     config, processor = OcrConfig(images=(picture,), prompt=HOSTILE), tiny_processor()
-    tokens = Pages(open_unlabelled(config), processor, config, training=False).load(0, 0).input_ids
+    tokens = Pages(FORMAT.open_unlabelled(config), processor, config, training=False).load(0, 0).input_ids
     assert printed_by(tmp_path / "run/export", "AutoProcessor", picture, tokens) == expected != ""
     assert printed_by(tmp_path / "run/export", "tunebook.load", picture) == expected.strip()
 

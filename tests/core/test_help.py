@@ -38,7 +38,7 @@ def test_a_verb_shows_only_its_own_flags(verb, shown, hidden):
     assert flags >= {*shown.split()} and not flags & {*hidden.split()}
 
 
-@pytest.mark.parametrize("recipe", ["glm4v_moe", "deepseek_ocr2", "luke_squad", "vision_petl"])
+@pytest.mark.parametrize("recipe", ["glm4v_moe", "deepseek_ocr2", "any_vlm", "luke_squad", "vision_petl"])
 def test_every_setting_is_explained_under_some_verb(recipe):
     main = importlib.import_module(f"tunebook.recipes.{recipe}.__main__")
     shown = {flag.partition(".")[0] for verb in main.VERBS for flag in flags_in(help_of(recipe, verb))}
@@ -50,7 +50,7 @@ def test_every_setting_is_explained_under_some_verb(recipe):
     assert settings - shown == ({"--data-dir"} if recipe == "luke_squad" else set())
 
 
-@pytest.mark.parametrize("recipe", ["glm4v_moe", "deepseek_ocr2", "luke_squad", "vision_petl"])
+@pytest.mark.parametrize("recipe", ["glm4v_moe", "deepseek_ocr2", "any_vlm", "luke_squad", "vision_petl"])
 def test_plain_help_has_the_flags_that_most_jobs_need(recipe):
     few, every = flags_in(text := Recipe(recipe)("--help")), flags_in(help_of(recipe))
     assert {"--load", "--data-path", "--lr", "--save"} < few < every and 15 <= len(few) <= 24

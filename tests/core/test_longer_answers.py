@@ -10,12 +10,11 @@ from tests.core.test_longer_predictions import BOXES, JUNK, PLACES, QUICK, TEXTS
 from tests.helpers import Recipe, noise, write_lines
 from tunebook.data import Fields
 from tunebook.documents import Normalisation
-from tunebook.recipes.deepseek_ocr2.inputs.pages import Page
 from tunebook.recipes.deepseek_ocr2.verbs import pairs as ocr
 from tunebook.recipes.glm4v_moe.evaluate import _is_match
 from tunebook.recipes.glm4v_moe.inputs.boxes import BEGIN, END, answer_iou
 from tunebook.recipes.glm4v_moe.verbs import pairs as glm
-from tunebook.vlm import Output, read_conversation
+from tunebook.vlm import Output, Page, read_conversation
 
 
 @QUICK

@@ -39,8 +39,13 @@ def test_the_core_is_flat_and_thin_and_recipes_have_the_same_top_level():
     assert not [*ROOT.glob("core/*/*.py")]
     assert sum(path.read_text().count("\n") for path in ROOT.glob("core/*.py")) < 1800
     usual = {"__init__", "__main__", "config", "trainer", "loss", "freeze", "data", "evaluate", "export", "predictor"}
-    for recipe in ("glm4v_moe", "deepseek_ocr2", "luke_squad", "vision_petl"):
+    for recipe in ("glm4v_moe", "deepseek_ocr2", "any_vlm", "luke_squad", "vision_petl"):
         assert {path.stem for path in ROOT.glob(f"recipes/{recipe}/*.py")} - {"classifier"} == usual
+
+
+def test_the_template_stays_small():
+    files = [*ROOT.glob("recipes/any_vlm/**/*.py")]
+    assert len(files) <= 10 and sum(path.read_text().count("\n") for path in files) <= 600
 
 
 def test_no_modules_import_each_other():

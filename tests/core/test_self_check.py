@@ -112,11 +112,15 @@ def test_a_wrong_patch_is_refused_before_any_weights_are_read(tmp_path):
 
 
 def test_a_model_that_takes_pictures_in_another_way_is_refused():
-    """Qwen3-VL also adds its tower's inner features to the decoder's layers."""
+    """Qwen3-VL also adds its tower's inner features to the decoder's layers, which this tower forgets."""
+
+    def last_features(base, media):
+        return torch.cat(base.get_image_features(**media, return_dict=True).pooler_output)
+
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [24, 20, 20]}
     config = AutoConfig.for_model("qwen3_vl", text_config={"rope_parameters": rope})
     with pytest.raises(InputError, match="does not compute what transformers' Qwen3VL"):
-        check(config, replace(glm.PARTS, tower=Parts.tower, patches=()))
+        check(config, replace(glm.PARTS, tower=last_features, patches=()))
 
 
 def test_a_config_that_cannot_be_shrunk_is_refused():

@@ -10,7 +10,7 @@ from tests.helpers import noise, write_lines
 from tunebook import InputError, digest
 from tunebook.data import Unlabelled, open_evaluation, open_training
 from tunebook.recipes.deepseek_ocr2.config import Config
-from tunebook.recipes.deepseek_ocr2.inputs.reader import page_reader
+from tunebook.recipes.deepseek_ocr2.inputs.pages import FORMAT
 
 
 def write(folder, files, encoding="utf-8"):
@@ -23,7 +23,7 @@ def write(folder, files, encoding="utf-8"):
 
 def opened(path, **settings):
     config = Config(data_path=path, **settings)
-    return open_training(config, page_reader(config))
+    return open_training(config, FORMAT.reader(config))
 
 
 def pairs(records):
@@ -84,7 +84,7 @@ def test_a_held_out_folder_without_texts_is_not_scored(tmp_path, text):
     assert pairs(records) == [("a.png", "A")] and held_out is None
     config = Config(eval_data_path=tmp_path / "test")
     with pytest.raises(Unlabelled):
-        open_evaluation(config, page_reader(config))
+        open_evaluation(config, FORMAT.reader(config))
 
 
 @pytest.mark.parametrize(

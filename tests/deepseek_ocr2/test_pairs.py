@@ -8,9 +8,8 @@ from PIL import Image
 
 from tests.helpers import noise, predictions, read_json, read_lines, steps, write_lines
 from tunebook.documents import Normalisation, loops
-from tunebook.recipes.deepseek_ocr2.inputs.pages import Page
 from tunebook.recipes.deepseek_ocr2.verbs.pairs import as_pair, badness
-from tunebook.vlm import Output
+from tunebook.vlm import Output, Page
 
 
 def test_the_models_own_readings_are_rejected_and_dpo_trains_on_them(ocr, job, base, pages, tmp_path):

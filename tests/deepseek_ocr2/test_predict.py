@@ -18,10 +18,10 @@ from tests.helpers import noise, predictions, read_json, read_lines, steps, writ
 from tunebook.documents.markdown_files import CUT_MARK
 from tunebook.documents.scores.pages import Normalisation, compare_page, page_scores
 from tunebook.recipes.deepseek_ocr2.inputs.augment import add_scan_faults
-from tunebook.recipes.deepseek_ocr2.model import generation
-from tunebook.recipes.deepseek_ocr2.model.markup import without_markup
+from tunebook.recipes.deepseek_ocr2.inputs.pages import FORMAT
 from tunebook.recipes.deepseek_ocr2.model.tiny import tiny_processor
 from tunebook.training import Journal
+from tunebook.vlm.pages import reading as generation
 
 NAMES = ["a.pdf#page=1", "a.pdf#page=2", "a.pdf#page=3", "a.png", "photo.heic", "fax.tif#page=1", "fax.tif#page=2"]
 
@@ -227,7 +227,8 @@ def test_scores_suit_the_references():
         ("kitten sitting", "kitten"),
     ]
     rows = [
-        compare_page(*pair, Normalisation(), without_markup) | {"loops": False, "reached_cap": False} for pair in pairs
+        compare_page(*pair, Normalisation(), FORMAT.without_markup) | {"loops": False, "reached_cap": False}
+        for pair in pairs
     ]
     assert rows[0]["edit_distance"] == 0 and rows[3]["edit_distance"] == pytest.approx(100 * 8 / 14)
     assert page_scores(rows)["teds"] == 50 and page_scores(rows)["field_f1"] == pytest.approx(100 * 2 / 5)

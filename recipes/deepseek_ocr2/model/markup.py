@@ -52,7 +52,3 @@ def _find_labels(refs: list[str], blocks: list[str]) -> list[bool]:
     ref, block = marks[-1]
     labels[-1] |= bool(ref) and not block and any(name.startswith(ref) for name in CATEGORIES)  # cut off in a label
     return labels
-
-
-def without_markup(text: str) -> str:
-    return split_layout(text)[0]

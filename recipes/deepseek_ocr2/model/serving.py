@@ -1,10 +1,9 @@
 """Writes a run's prompt and limits into its export, so that transformers and servers answer as `predict` does."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tunebook.vlm import edit_json, template_text, write_chat_template, write_greedy_decoding
+from tunebook.vlm import keep_markup, template_text, write_chat_template, write_greedy_decoding
 
 from ..config import Config
 from ..data import control_tokens
@@ -42,14 +41,4 @@ def write_run_settings(folder: Path, processor: Any, config: Config) -> None:
     tokenizer = processor.tokenizer
     limits = {"max_new_tokens": config.max_new_tokens, "no_repeat_ngram_size": config.no_repeat_ngram_size or None}
     write_greedy_decoding(folder, tokenizer, [tokenizer.eos_token_id], **limits)
-    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
-        edit_json(folder / name, partial(_keep_markup, {*control_tokens(tokenizer), tokenizer.unk_token}))
-
-
-def _keep_markup(control: set[str], settings: dict[str, Any]) -> None:
-    """Servers leave special tokens out of their answers, so markup such as <td> must not be special."""
-    for token in [*settings.get("added_tokens", ()), *settings.get("added_tokens_decoder", {}).values()]:
-        token["special"] = token.get("special", False) and token["content"] in control
-    for key in ("additional_special_tokens", "extra_special_tokens"):
-        if isinstance(tokens := settings.get(key), list):
-            settings[key] = [each for each in tokens if (each if isinstance(each, str) else each["content"]) in control]
+    keep_markup(folder, {*control_tokens(tokenizer), tokenizer.unk_token})

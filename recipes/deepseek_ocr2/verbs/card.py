@@ -44,7 +44,7 @@ def usage(card: Card) -> list[str]:
     choices = card.choices("prompt")
     given = card.setting("prompt") if choices is None else [*choices, "YOUR PROMPT"][0]
     prompt = full_prompt(given, max(1, given.count(IMAGE_TOKEN)))
-    loading = 'model = tunebook.load(".")' if choices is None else f'model = tunebook.load(".", prompt={given!r})'
+    loading = card.loading() if choices is None else card.loading(prompt=given)
     is_native = not is_published(card.folder if card.is_whole else card.source.folder)
     return [
         "The run's prompt and limits are in this folder, and apply by themselves:"
@@ -58,7 +58,7 @@ def usage(card: Card) -> list[str]:
 
 def _exporting(card: Card, folder: str) -> str:
     flags = [*["--merge"] * (not card.is_whole), *["--export-format", "transformers"] * (folder == CONVERTED)]
-    return card.shell(["tunebook", "deepseek_ocr2", "export", "--load", ".", *flags, "--save", folder])
+    return card.shell(["tunebook", card.recipe, "export", "--load", ".", *flags, "--save", folder])
 
 
 def _in_transformers(card: Card, prompt: str, is_native: bool) -> list[str]:

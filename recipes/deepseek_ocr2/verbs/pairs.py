@@ -10,13 +10,11 @@ from tunebook.data import Media, Row, find_media, media_digest
 from tunebook.documents import Normalisation, loop_ends, loops
 from tunebook.sources import resolve_source
 from tunebook.training import edit_share
-from tunebook.vlm import Miner, Output, generate, mine_pairs
+from tunebook.vlm import Miner, Output, Page, PageReader, generate, mine_pairs
 
 from ..config import Config
 from ..data import Pages, make_encoder
-from ..inputs.pages import Page
-from ..inputs.reader import page_reader
-from ..model.generation import PageReader
+from ..inputs.pages import FORMAT
 from ..model.parts import load_model
 from ..model.source import load_processor
 from ..model.tiny import write_tiny
@@ -52,9 +50,9 @@ def run_pairs(config: Config) -> None:
     processor = load_processor(config, source)
     encoder = make_encoder(processor)
     normalise = Normalisation(config.unicode_form, config.fold_case, config.fold_whitespace)
-    watch = PageReader(encoder, config).is_stuck
+    watch = PageReader(encoder.decode, config).is_stuck
     miner = Miner(
-        reader=page_reader(config),
+        reader=FORMAT.reader(config),
         make_dataset=partial(Pages, processor=processor, config=config, training=False),
         load_model=lambda dataset: load_model(config, source, processor, training=False, data=(None, dataset)),
         generate=partial(generate, stop_tokens=[processor.tokenizer.eos_token_id], watch=watch),

@@ -1,133 +1,21 @@
-"""The `predict` verb. Each page's result goes to disk as it comes, and the same command goes on where it stopped."""
+"""The `predict` verb."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from functools import partial
 
-from tunebook import USERS_TEXT, Incomplete, digest, first_few, log, track
-from tunebook.data import DocumentPage, media_digest
-from tunebook.documents import MarkdownFiles, loops
-from tunebook.hardware import ranks
-from tunebook.sources import Source, resolve_source
-from tunebook.training import Journal
-from tunebook.vlm import TextSample, answers_as_they_come
+from tunebook.sources import resolve_source
+from tunebook.vlm import predict_pages
 
 from ..config import Config
 from ..data import Pages
-from ..inputs.reader import open_unlabelled
-from ..model.generation import PageReader, warn_of_faults
-from ..model.markup import split_layout, without_markup
+from ..inputs.pages import FORMAT
 from ..model.parts import load_model
 from ..model.source import load_processor
 from ..model.tiny import write_tiny
 
-SHOWN = 5
-
 
 def run_predict(config: Config) -> None:
-    needs_all = config.on_bad_row == "stop"
-    if config.images:  # One bad file in an inbox should not hold up the others.
-        config = replace(config, on_bad_row="skip")
-    records, source = open_unlabelled(config), resolve_source(config, write_tiny)
+    records, source = FORMAT.open_unlabelled(config), resolve_source(config, write_tiny)
     processor = load_processor(config, source)
-    dataset, folder = Pages(records, processor, config, training=False), config.output_folder()
-
-    with ExitStack() as stack:
-        results: list[_Results] = []  # on rank 0
-
-        def begin() -> list[int]:
-            results.append(_Results(stack.enter_context(Journal(folder)), dataset, source, config))
-            return results[0].unread()
-
-        if unread := ranks.on_main(begin):
-            loaded = load_model(config, source, processor, training=False, data=(None, dataset))
-            reader = PageReader(dataset.encoder, config, config)
-            limits = {"stop_tokens": [dataset.stop_token], "max_new_tokens": config.max_new_tokens}
-
-            def read(samples: list[TextSample]) -> list[dict[str, Any]]:
-                return [*map(reader.describe, reader(loaded.model, samples, loaded.dtype, **limits))]
-
-            for rows in answers_as_they_come(loaded, dataset, unread, config, read):
-                for own in results:
-                    own.add(rows)
-        problems, cut = ranks.on_main(lambda: (results[0].finish(), results[0].cut))
-    faults = []
-    if problems and (needs_all or len(problems) >= len(records) + len(records.problems)):
-        faults += [f"{len(problems)} input(s) were left out:", *problems]
-    if cut:
-        limit = f"--max-new-tokens {config.max_new_tokens}"
-        faults += [f"{len(cut)} page(s) were cut off at {limit}, and are marked so. Raise that for {first_few(cut)}"]
-    if faults:
-        raise Incomplete("\n".join(faults))
-
-
-def with_layout(row: dict[str, Any]) -> dict[str, Any]:
-    text, boxes = split_layout(row["prediction"])
-    return row | {"text": text, "boxes": boxes}
-
-
-class _Results:
-    def __init__(self, journal: Journal, dataset: Pages, source: Source, config: Config) -> None:
-        self._journal, self._dataset, self._config = journal, dataset, config
-        self.cut: list[str] = []  # the pages that reached the cap, once it has finished
-        model = digest(source.cache_key(config), config.deciding_outputs("predict"))
-        self._keys = [self._key(model, index) for index in track(range(len(dataset)), "listing pages", len(dataset))]
-        self._markdown = None
-        if config.images:
-            places = config.path("save"), config.images, journal, dataset.records, self._keys
-            self._markdown = MarkdownFiles(*places, as_lines=config.layout_as == "lines", without_markup=without_markup)
-
-    def _key(self, model: str, index: int) -> str:
-        """By content, so that a file that was moved is not read again, and one that was changed is."""
-        page = self._dataset.records[index]
-        return digest(
-            model, [*map(media_digest, page.images)], page.prompt, page.cut, self._config.temperature and index
-        )
-
-    def unread(self) -> list[int]:
-        if done := sum(key in self._journal for key in self._keys):
-            log.info("resuming: %d of %d page(s) have been read before", done, len(self._keys))
-        return sorted({key: index for index, key in enumerate(self._keys) if key not in self._journal}.values())
-
-    def add(self, rows: dict[int, dict[str, Any]]) -> None:
-        self._journal.add({self._keys[index]: row for index, row in rows.items()})
-        if self._markdown:
-            self._markdown.write_those_with(rows)
-
-    def finish(self) -> list[str]:
-        """Returns what was left out."""
-        folder, records = self._config.path("save"), self._dataset.records
-        self._journal.write_lines("predictions.jsonl", self._rows())
-        failed = [self._dataset.id(index) for index, key in enumerate(self._keys) if key not in self._journal]
-        log.info("%d prediction(s) are in %s", len(records) - len(failed), folder / "predictions.jsonl")
-        if self._markdown:
-            log.info("%d Markdown file(s) are in %s", self._markdown.write_those_with(range(len(records))), folder)
-            if not self._config.max_samples:
-                named = "\n".join(records.problems)
-                failed += [str(file) for file in self._markdown.lacking if str(file) not in named]
-        return [*records.problems, *(f"{name} could not be read; a warning above says why" for name in failed)]
-
-    def _rows(self) -> Iterator[dict[str, Any]]:
-        retried, sources = [], self._dataset.sources
-        for index, key in enumerate(self._keys):
-            if key not in self._journal:
-                continue
-            page = self._dataset.records[index]
-            row = with_layout({"id": self._dataset.id(index), **self._journal[key], "reference": page.text})
-            row["loops"] = row["retried"] or loops(row["prediction"], page.text or "")
-            if self._config.images:
-                row |= _place(page.images[0])
-            if len(sources.names) > 1:
-                row["source"] = sources.names[sources.numbers[index]]
-            if index < SHOWN:
-                log.info("%s: %s", row["id"], f"{row['prediction']!r:.300}", extra=USERS_TEXT)
-            retried += [row["id"]] * row["retried"]
-            self.cut += [row["id"]] * row["reached_cap"]
-            yield row
-        warn_of_faults(retried, [], self._config)
-
-
-def _place(media: Path | bytes | DocumentPage) -> dict[str, Any]:
-    return {"file": media.file, "page": media.number} if isinstance(media, DocumentPage) else {"file": media, "page": 1}
+    dataset = Pages(records, processor, config, training=False)
+    load = partial(load_model, config, source, processor, training=False, data=(None, dataset))
+    predict_pages(FORMAT, load, dataset, source, config)

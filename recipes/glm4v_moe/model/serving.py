@@ -3,30 +3,26 @@
 from pathlib import Path
 from typing import Any
 
-from tunebook.vlm import edit_json, template_text, write_chat_template, write_greedy_decoding
+from tunebook.vlm import (
+    default_system,
+    edit_json,
+    with_defaults,
+    write_chat_template,
+    write_greedy_decoding,
+)
 
 from ..config import Config
 from ..inputs.chat import ASSISTANT, STOP_TOKENS, Chat
 from ..inputs.media import MediaEncoder
 
-DEFAULTS_START, DEFAULTS_END = (
-    "{#- What this model was tuned with. A request's own values win. -#}\n",
-    "\n{#- End. -#}\n",
-)
-
 
 def write_run_settings(folder: Path, processor: Any, config: Config) -> None:
     """`folder` has the processor's files."""
-    write_chat_template(folder, DEFAULTS_START + "\n".join(_defaults(config)) + DEFAULTS_END + processor.chat_template)
+    write_chat_template(folder, with_defaults(_defaults(config), processor.chat_template))
     stop_tokens = Chat(processor, thinking=config.thinking).stop_tokens
     write_greedy_decoding(folder, processor.tokenizer, stop_tokens, max_new_tokens=config.max_new_tokens)
     _write_limits(folder, MediaEncoder(processor, config), config)
     edit_json(folder / "tokenizer_config.json", _set_reasoning_apart)
-
-
-def without_defaults(template: str) -> str:
-    """The base model's template. tunebook applies the run's settings itself, and flags may change them."""
-    return template.partition(DEFAULTS_END)[2] if template.startswith(DEFAULTS_START) else template
 
 
 def _defaults(config: Config) -> list[str]:
@@ -36,13 +32,7 @@ def _defaults(config: Config) -> list[str]:
     if "thinking" in undecided:
         thinking = '{{- raise_exception("This model was tuned with and without thinking. Give enable_thinking.") -}}'
     lines = ["{%- if enable_thinking is not defined -%}", thinking, "{%- endif -%}"]
-    if not (config.system or "system" in undecided):
-        return lines
-    content = f'[{{"type": "text", "text": {template_text(config.system or "")}}}]'
-    system = f'{{%- set messages = [{{"role": "system", "content": {content}}}] + messages | list -%}}'
-    if "system" in undecided:
-        system = '{{- raise_exception("This model was tuned with several system prompts. Give one.") -}}'
-    return [*lines, '{%- if "system" not in messages | map(attribute="role") | list -%}', system, "{%- endif -%}"]
+    return [*lines, *default_system(config.system, is_undecided="system" in undecided)]
 
 
 def _write_limits(folder: Path, media: MediaEncoder, config: Config) -> None:

@@ -44,12 +44,11 @@ def write_card(folder: Path, source: Source, config: Config) -> None:
 def usage(card: Card, config: Config) -> list[str]:
     chosen = {"system": _system(card)} if _system(card) is not None else {}
     chosen |= {} if card.choices("thinking") is None else {"thinking": False}
-    loading = f'model = tunebook.load("."{"".join(f", {name}={value!r}" for name, value in chosen.items())})'
     predict = f'print(model.predict({QUESTION!r}, images="a.png")["prediction"])'
     open_ones = f" The training rows differed in {' and '.join(map(card.code, chosen))}, so choose:" * bool(chosen)
     return [
         f"The run's system prompt, thinking mode and pixel limits are in this folder.{open_ones}",
-        card.python("import tunebook", "", loading, predict),
+        card.python("import tunebook", "", card.loading(**chosen), predict),
         *_in_transformers(card),
         *_served(card, config),
     ]
@@ -62,7 +61,7 @@ def _system(card: Card) -> Any:
 
 
 def _merging(card: Card) -> str:
-    return card.shell(["tunebook", "glm4v_moe", "export", "--load", ".", "--merge", "--save", MERGED])
+    return card.shell(["tunebook", card.recipe, "export", "--load", ".", "--merge", "--save", MERGED])
 
 
 def _messages(card: Card, image: str) -> str:

@@ -12,7 +12,7 @@ from ..model.candidates import CANDIDATES_FILE
 WITH_TUNEBOOK = """
 import tunebook
 
-model = tunebook.load(".")
+{loading}
 print(model.predict("Who sailed to Oslo?", "Ada Lovelace sailed to Oslo in 1840.")["prediction"])
 """
 WITH_TRANSFORMERS = """
@@ -43,4 +43,10 @@ def usage(card: Card) -> list[str]:
             "The model may give no answer: the prediction is empty when the score of the first token, in every window, "
             f"beats the best span by more than {card.setting('no_answer_threshold'):g}."
         )
-    return [windows, card.python(WITH_TUNEBOOK), abstention, loading, card.python(WITH_TRANSFORMERS)]
+    return [
+        windows,
+        card.python(WITH_TUNEBOOK.format(loading=card.loading())),
+        abstention,
+        loading,
+        card.python(WITH_TRANSFORMERS),
+    ]

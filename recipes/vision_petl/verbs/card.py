@@ -23,7 +23,7 @@ CLASSES_SHOWN = 50
 WITH_TUNEBOOK = """
 import tunebook
 
-model = tunebook.load(".")
+{loading}
 print(model.predict("a.png")["prediction"])
 """
 OPENING = """
@@ -90,13 +90,13 @@ def usage(card: Card) -> list[str]:
         classes, methods = card.tuning["classes"], ", ".join(map(card.code, card.tuning["methods"]))
         paragraphs = [
             f"Only tunebook loads these weights, which were tuned with {methods}. If that method adds no layers or "
-            "tokens, `tunebook vision_petl export --load . --merge --save ../merged` writes a plain classifier."
+            f"tokens, `tunebook {card.recipe} export --load . --merge --save ../merged` writes a plain classifier."
         ]
     is_ours = not card.is_whole or any(card.folder.glob("model*.safetensors"))
     names = ", ".join(map(card.code, classes[:CLASSES_SHOWN]))
     more = f", and {len(classes) - CLASSES_SHOWN} more" if len(classes) > CLASSES_SHOWN else ""
     return [
-        *[card.python(WITH_TUNEBOOK)] * is_ours,
+        *[card.python(WITH_TUNEBOOK.format(loading=card.loading()))] * is_ours,
         *paragraphs,
         "## Classes",
         f"There are {len(classes)}: {names}{more}.",

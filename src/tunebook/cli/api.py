@@ -21,13 +21,14 @@ from tunebook.cli.parse import Command, as_flags, parse
 from tunebook.cli.private_names import require_private_names
 from tunebook.cli.recorded import with_loaded_settings
 from tunebook.cli.results_folder import own_folder
+from tunebook.console import printable
 from tunebook.core.ascend import import_torch_npu
 from tunebook.core.errors import InputError, RunError
 from tunebook.core.files import read_json, read_versioned
 from tunebook.core.model_files import ARGS_FILE
 from tunebook.data.in_memory import is_table, table_file
 from tunebook.results import INTERVALS_KEY, SCORES_FILE
-from tunebook.settings.common import COPIED_RECIPE, ModelSettings
+from tunebook.settings.common import ModelSettings
 from tunebook.sources.hubs import ask_hubs_again
 from tunebook.sources.models import fetch_run_folder, find_source
 from tunebook.sources.run_files import list_checkpoints, read_settings
@@ -172,7 +173,7 @@ def _recipe_of(name: str, revision: str | None) -> str:
     else:
         found = _recipes_that_fit(name, revision, read_settings(run).keys() if run else ())
     if len(found) != 1:
-        cause = "was trained with a copy of a recipe" if recorded == COPIED_RECIPE else "does not show its recipe"
+        cause = f"was trained with {printable(str(recorded))}" if recorded else "does not show its recipe"
         raise InputError(f"{name} {cause}. Give `recipe`: {', '.join(installed)}, or your copy's folder")
     return found[0]
 

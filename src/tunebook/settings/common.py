@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -35,7 +36,7 @@ InitStrategy = Literal[
 Schedule = Literal["cosine", "linear", "constant"]
 Tracker = Literal["tensorboard", "wandb", "swanlab"]
 HUB_PREFIX = "hf:/"  # hf://, once it has been a Path
-COPIED_RECIPE = "a copy"
+COPIED_RECIPE = "a copy named "
 
 
 @dataclass(frozen=True)
@@ -136,9 +137,11 @@ class ModelSettings(Settings):
 
     @classmethod
     def recipe_name(cls) -> str:
-        """For a run's record. A copy's folder is not named, since nothing that is loaded may choose the code."""
+        """For a run's record. Of a copy it has no path, since nothing that is loaded may choose the code."""
         package, _, name = cls.__module__.rpartition(".")[0].rpartition(".")
-        return name if package == "tunebook.recipes" else COPIED_RECIPE
+        if package == "tunebook.recipes":
+            return name
+        return f"{COPIED_RECIPE}{Path(getattr(sys.modules.get(cls.__module__), '__file__', '')).parent.name}"
 
 
 @dataclass(frozen=True)

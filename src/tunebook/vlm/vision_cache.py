@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -33,16 +33,19 @@ TOKENS = "input_ids"
 ROWS_SEARCHED_FOR_SHARED_IMAGES = 200
 
 
-class Illustrated(Protocol):
-    """A dataset that reads its images through `cached_pictures`."""
-
-    cache: FeatureCache | None
-    preprocessing: object  # the settings that turn a file into pixels
-
+class WithPictures(Protocol):
     def __len__(self) -> int: ...
 
     def pictures(self, index: int) -> Sequence[tuple[str, Media]]:
         """The kind and the file of each of a row's images and videos."""
+
+
+@runtime_checkable
+class Illustrated(WithPictures, Protocol):
+    """A dataset that reads its images through `cached_pictures`."""
+
+    cache: FeatureCache | None
+    preprocessing: object  # the settings that turn a file into pixels
 
     def picture_sample(self, index: int, position: int) -> TextSample:
         """One of those on its own, as pixels."""
@@ -50,7 +53,7 @@ class Illustrated(Protocol):
     def stand_in(self, branches: frozenset[str]) -> TextSample: ...
 
 
-def _contents(dataset: Illustrated, index: int) -> list[str]:
+def _contents(dataset: WithPictures, index: int) -> list[str]:
     return [digest(kind, media_digest(media)) for kind, media in dataset.pictures(index)]
 
 
@@ -66,7 +69,7 @@ def cache_vision(
     model: PreTrainedModel,
     dtype: torch.dtype,
     source: Source,
-    datasets: Sequence[Illustrated | None],
+    datasets: Sequence[WithPictures | None],
     config: LanguageConfig,
     *,
     changed: Collection[str] | None = None,
@@ -85,12 +88,14 @@ def cache_vision(
             f"--cache-vision needs a frozen vision encoder and projector, but these train: {first_few(moving, 2)}"
         )
     chosen = [*filter(None, datasets)]
+    # Only such a dataset can do without its files. Any other gets the flag's cache as the steps go.
+    to_fill = [dataset for dataset in chosen if config.cache_vision and isinstance(dataset, Illustrated)]
+    # With dropout a step's features are its own, and under context parallelism no rank has all of a sample's.
+    are_reusable = not (moving or has_dropout({*model.modules()} - text_modules) or config.cp_size > 1)
+    if not (to_fill or (are_reusable and config.cache_gib and config.cache_vision is not False)):
+        return
     if not config.cache_vision:
-        # With dropout a step's features are its own, and under context parallelism no rank has all of a sample's.
-        are_reusable = not (moving or has_dropout({*model.modules()} - text_modules) or config.cp_size > 1)
-        if not (batches and are_reusable and config.cache_gib and config.cache_vision is None):
-            return
-        chosen = [dataset for dataset in chosen if ranks.on_main(partial(_is_seen_again, dataset, batches, config))]
+        chosen = [each for each in chosen if batches and ranks.on_main(partial(_is_seen_again, each, batches, config))]
     if changed is not None and {*changed} <= {n for n, tensor in stored_tensors(model).items() if tensor in text_side}:
         config = replace(config, processor_path=str(source.processor_folder(config)))
         source = replace(source, overlays=())
@@ -100,8 +105,8 @@ def cache_vision(
         return
 
     device, weights = compute_device(model), ranks.on_main(lambda: source.cache_key(config))
-    if config.cache_vision:
-        for dataset in chosen:
+    if to_fill:
+        for dataset in (each for each in to_fill if each in chosen):
             cache = FeatureCache((weights, dataset.preprocessing, dtype, device.type), config.cache_gib)
             _fill(cache, model, dtype, dataset, config)
             dataset.cache = cache
@@ -121,7 +126,7 @@ def _is_trained_on(dataset: object, batches: Batches[Any]) -> bool:
     return dataset is batches.dataset
 
 
-def _is_seen_again(dataset: Illustrated, batches: Batches[Any], config: LanguageConfig) -> bool:
+def _is_seen_again(dataset: WithPictures, batches: Batches[Any], config: LanguageConfig) -> bool:
     if _is_trained_on(dataset, batches):
         has_passes = batches.repeats_samples()
     else:

@@ -21,7 +21,7 @@ from tunebook.core.model_files import ARGS_FILE, PEFT_FILES, TUNED_FILES, UNFINI
 from tunebook.core.tensor_files import TensorFiles
 from tunebook.hardware import ranks
 from tunebook.results import SCORES_FILE, own_results
-from tunebook.settings.common import ModelSettings, Settings
+from tunebook.settings.common import COPIED_RECIPE, ModelSettings, Settings
 from tunebook.settings.marks import Affects
 from tunebook.sources.export_record import HUB_ID, short_name
 from tunebook.sources.models import Source
@@ -57,6 +57,17 @@ class Card:
         """
         [default, *_] = self.args.get(NAMES_KEY, {}).get(name) or [getattr(type(self.config), name, None)]
         return self.args["settings"].get(name, default)
+
+    @property
+    def recipe(self) -> str:
+        """The word after `tunebook`: the recipe that is writing this card, or a path to fill in for a copy."""
+        name = self.config.recipe_name() if isinstance(self.config, ModelSettings) else ""
+        return f"path/to/{name.removeprefix(COPIED_RECIPE)}" if name.startswith(COPIED_RECIPE) else name
+
+    def loading(self, **settings: Any) -> str:
+        """The line of Python that loads this folder as `model`."""
+        settings = ({"recipe": self.recipe} if "/" in self.recipe else {}) | settings
+        return f'model = tunebook.load("."{"".join(f", {name}={value!r}" for name, value in settings.items())})'
 
     def choices(self, name: str) -> list[Any] | None:
         """If the training rows had several values of this setting, those that are recorded. A request must give one."""

@@ -33,6 +33,9 @@ class Parts:
     split_pictures: SplitImages = None
     # For the self-check: the inputs of one small, random image, given the shrunken config. None for a text model.
     example_picture: Callable[[Any], dict[str, torch.Tensor]] | None
+    # For the self-check: a sample's positions [axes, T], given the model below the head, its tokens and its media.
+    # They must be those that the model works out when it is given none. Without this they are not checked.
+    positions: Callable[[Any, torch.Tensor, dict[str, torch.Tensor]], torch.Tensor] | None = None
     # The recipe's own changes to the model. They must leave its results as they are.
     patches: Sequence[Callable[[PreTrainedModel], object]] = ()
     # For a plan without data, given the model's config and the recipe's: each kind of image that may take the most

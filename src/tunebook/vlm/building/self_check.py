@@ -67,7 +67,7 @@ def choose_fast_paths(
         with seeded("self-check"):
             stock = _small_model(model_config, parts, "sdpa" if attention.startswith("sdpa") else "eager")
             samples = _samples(stock, parts)
-        expected = _differentiate(stock, sum(_stock_loss(stock, sample) for sample in samples))
+        expected = _differentiate(stock, sum(_stock_loss(stock, sample, parts) for sample in samples))
     except Exception as error:  # Model code raises anything.
         raise InputError(
             f"the self-check cannot run a small {model_config.model_type} ({type(error).__name__}: {error}). "
@@ -133,6 +133,7 @@ def _samples(stock: PreTrainedModel, parts: Parts) -> list[TextSample]:
     if media:
         image = torch.full((len(stock_vision_encoder(stock.base_model, media)),), stock.config.image_token_id)
         texts[1] = torch.cat([texts[1][:2], image, texts[1][2:]])
+    positions = parts.positions or (lambda _base, ids, _media: torch.arange(len(ids))[None])
     return [
         TextSample(
             index=index,
@@ -140,7 +141,7 @@ def _samples(stock: PreTrainedModel, parts: Parts) -> list[TextSample]:
             count=SUPERVISED_TOKENS,
             input_ids=ids,
             supervised=torch.arange(len(ids)) >= len(ids) - SUPERVISED_TOKENS,
-            positions=torch.arange(len(ids))[None],
+            positions=positions(stock.base_model, ids, media if index else {}),
             prompt_length=len(ids) - SUPERVISED_TOKENS,
             media=media if index else {},
         )
@@ -148,12 +149,12 @@ def _samples(stock: PreTrainedModel, parts: Parts) -> list[TextSample]:
     ]
 
 
-def _stock_loss(stock: PreTrainedModel, sample: TextSample) -> torch.Tensor:
-    ids, inputs = sample.input_ids[None], dict(sample.media)
+def _stock_loss(stock: PreTrainedModel, sample: TextSample, parts: Parts) -> torch.Tensor:
+    ids, inputs = sample.input_ids[None], sample.media | ({} if parts.positions else {"position_ids": sample.positions})
     # Processors mark the image tokens for models that treat them specially.
     for name in {"token_type_ids", "mm_token_type_ids"} & {*inspect.signature(stock.forward).parameters}:
         inputs |= {name: (ids == stock.config.image_token_id).long()} if sample.media else {}
-    logits = stock(input_ids=ids, position_ids=sample.positions, use_cache=False, **inputs).logits[0]
+    logits = stock(input_ids=ids, use_cache=False, **inputs).logits[0]
     return functional.cross_entropy(logits[:-1][sample.supervised[1:]], ids[0, sample.supervised], reduction="sum")
 
 

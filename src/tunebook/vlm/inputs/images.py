@@ -3,9 +3,10 @@
 transformers does the same, but waits for the device to count those tokens, and cannot mix the two sources.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from itertools import accumulate, chain
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from tunebook.core.errors import InputError
 from tunebook.hardware.memory import to_device
 from tunebook.model.parallel import compute_device
 from tunebook.model.runtime import runtime_of
-from tunebook.vlm.inputs.samples import FEATURES, TextSample, join_media, vision_branches
+from tunebook.vlm.inputs.samples import FEATURES, TextSample, can_join, join_media, vision_branches
 
 # Takes the model below the head, and joined media. Returns a row for each image token.
 VisionEncoder = Callable[[Any, dict[str, torch.Tensor]], torch.Tensor]
@@ -28,7 +29,13 @@ ENCODING_METHOD = "encode_images"
 
 
 def stock_vision_encoder(base: Any, media: dict[str, torch.Tensor]) -> torch.Tensor:
-    return torch.cat([*base.get_image_features(**media, return_dict=True).pooler_output])
+    """Features that the model adds to its first layers' outputs stand beside the others: [image tokens, n x H]."""
+    device = next(value.device for value in media.values() if value.is_floating_point())
+    output = base.get_image_features(
+        **{name: to_device(each, device) for name, each in media.items()}, return_dict=True
+    )
+    kinds = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+    return torch.cat([torch.cat([*by_image]) for by_image in kinds], dim=1)
 
 
 class _Piece(NamedTuple):
@@ -75,7 +82,8 @@ class Images:
         pieces = self._pieces or self._whole_samples(base.config)
         distinct = {id(piece.media): piece for piece in pieces if FEATURES not in piece.media}
         together = [*distinct.values()]
-        turns = [[piece] for piece in together] if runtime_of(base).encodes_samples_singly else [together]
+        is_singly = runtime_of(base).encodes_samples_singly or not can_join([piece.media for piece in together])
+        turns = [[piece] for piece in together] if is_singly else [together]
         computed = dict(zip(distinct, chain(*(self._compute(base, encoder, turn) for turn in turns)), strict=True))
         for sample in self._samples:
             if sample.keep_features and id(sample.media) in computed:
@@ -138,12 +146,25 @@ def own_token_inputs(
 def enable_images(model: PreTrainedModel, encoder: VisionEncoder = stock_vision_encoder) -> None:
     """Call this after sharding."""
 
+    width, image_token = model.config.get_text_config().hidden_size, getattr(model.config, "image_token_id", None)
+    # Such a model lets an image's tokens attend to each other, once it is told which they are.
+    takes_marks = "token_type_ids" in inspect.signature(type(model.base_model).forward).parameters
+    # Only the model's own code can place features in its layers.
+    places_itself = bool(getattr(getattr(model.config, "vision_config", None), "deepstack_visual_indexes", None))
+
     def embed(base: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if "images" not in kwargs:
             return args, kwargs
-        words = base.get_input_embeddings()(kwargs["input_ids"])
-        features = torch.cat(kwargs.pop("images").features(base, encoder)).to(words.dtype)
-        rows = words.flatten(0, 1).index_copy(0, kwargs.pop("image_places"), features)
+        ids, places = kwargs["input_ids"], kwargs.pop("image_places")
+        kwargs |= {"token_type_ids": (ids == image_token).long()} if takes_marks else {}
+        # The image token need not have an embedding.
+        words = None if places_itself else base.get_input_embeddings()(ids.masked_fill(ids == image_token, 0))
+        features = torch.cat(kwargs.pop("images").features(base, encoder))
+        if words is None:
+            first, *by_layer = features.split(width, dim=1)
+            output = SimpleNamespace(pooler_output=[first], deepstack_features=[[each] for each in by_layer])
+            return args, kwargs | {"mm_encoder_outputs": {"image": output}}
+        rows = words.flatten(0, 1).index_copy(0, places, features.to(words.dtype))
         return args, kwargs | {"input_ids": None, "inputs_embeds": rows.view_as(words)}
 
     def encode(model: nn.Module, images: Images) -> list[torch.Tensor]:

@@ -69,6 +69,12 @@ def with_stand_in(micro_batch: MicroBatch[TextSample], stand_in: MakeDummy) -> l
     return [*micro_batch.samples, stand_in(micro_batch.branches - own)]
 
 
+def can_join(parts: Sequence[Mapping[str, torch.Tensor]]) -> bool:
+    """Not if a processor has padded each part to its own number of tiles."""
+    shapes = {(name, value.shape[1:]) for part in parts for name, value in part.items()}
+    return len(shapes) == len(dict(shapes))
+
+
 def join_media(parts: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
     by_name = defaultdict(list)
     for part in parts:

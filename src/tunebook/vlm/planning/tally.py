@@ -4,6 +4,7 @@ Integers and booleans stay real, so that the code can read its lengths and posit
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -47,6 +48,10 @@ class Tally(TorchDispatchMode):
             return func(*args, **kwargs)
         if operator is aten._local_scalar_dense and isinstance(args[0], FakeTensor):
             return 0.0  # such as the probability of a generated token
+        if func is aten.eq.Scalar and isinstance(args[0], FakeTensor) and args[0].is_floating_point():
+            return torch.zeros(args[0].shape, dtype=torch.bool)  # A model is looking for tiles that are only padding.
+        if func is aten.index.Tensor and isinstance(args[0], FakeTensor):
+            args = args[0], [part for index in args[1] for part in _as_positions(index)]
         if func.namespace == "c10d":
             self._count_collective(operator, args)
         output = _grouped_product(*args, **kwargs) if operator is aten._grouped_mm else self._run(func, args, kwargs)
@@ -83,6 +88,11 @@ class Tally(TorchDispatchMode):
                 args[0].copy_(args[1])  # The counts of tokens: every rank routes as this one does.
         else:
             raise NotImplementedError(f"the traffic of {operator} is not counted")
+
+
+def _as_positions(index: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
+    """A mask's values decide the result's shape, and a fake tensor's operators do not read them."""
+    return index.nonzero().unbind(dim=1) if index is not None and index.dtype == torch.bool else [index]
 
 
 def _grouped_product(left: torch.Tensor, right: torch.Tensor, offs: Any = None, *_: Any, **__: Any) -> torch.Tensor:

@@ -1,20 +1,21 @@
 """Reads pages by generation. One that loops is stopped early, and read again with a ban on repetition."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from transformers import NoRepeatNGramLogitsProcessor, PreTrainedModel
 
-from tunebook import SamplingSettings, first_few, log
+from tunebook.core.errors import first_few, log
 from tunebook.documents import LONGEST_LOOP_UNIT, LOOP_REPEATS, loops
 from tunebook.hardware import ranks
-from tunebook.vlm import STAND_IN, Generated, TextEncoder, TextSample, generate
+from tunebook.settings.language import SamplingSettings
+from tunebook.settings.pages import PageConfig
+from tunebook.vlm.generation.decoding import Generated, generate
+from tunebook.vlm.inputs.samples import STAND_IN, TextSample
 
-from ..config import Config
-
-RETRY_NGRAM_SIZE = 35  # DeepSeek's own
+RETRY_NGRAM_SIZE = 35
 # Pages have true repeats too, such as empty cells, so a loop must go on for long: this, or a quarter of the cap.
 STUCK_TOKENS, TOKENS_BETWEEN_CHECKS = 512, 16
 
@@ -28,8 +29,8 @@ class Reading(Generated):
 class PageReader:
     """Is called as `generate` is."""
 
-    encoder: TextEncoder
-    config: Config
+    decode: Callable[[list[int]], str]
+    config: PageConfig
     sampling: SamplingSettings | None = None
 
     def __call__(
@@ -42,7 +43,7 @@ class PageReader:
 
         may_retry = self.config.retry_loops and not self.config.no_repeat_ngram_size
         first = read(samples, self.config.no_repeat_ngram_size, watched=may_retry)
-        looped = [may_retry and not each.stopped and loops(self.encoder.decode(each.tokens)) for each in first]
+        looped = [may_retry and not each.stopped and loops(self.decode(each.tokens)) for each in first]
         if not any(ranks.gather(any(looped))):
             return [Reading(**vars(output)) for output in first]
         # The batch stays whole, so that all ranks take the same branches. A dummy sample leaves it after one token.
@@ -64,13 +65,13 @@ class PageReader:
                 and len(tail := tokens[-length:]) == length
                 and tail[unit:] == tail[:-unit]
             ):
-                return loops(self.encoder.decode(tokens))
+                return loops(self.decode(tokens))
         return False
 
     def describe(self, output: Generated, reference: str | None = None) -> dict[str, Any]:
         """`loops` is of either try, so that a second one does not hide how often the model loops."""
         first_try = output.first_try if isinstance(output, Reading) else None
-        texts = [self.encoder.decode(each.tokens) for each in (output, first_try) if each]
+        texts = [self.decode(each.tokens) for each in (output, first_try) if each]
         return {
             "prediction": texts[0],
             "reference": reference,
@@ -81,7 +82,7 @@ class PageReader:
         }
 
 
-def warn_of_faults(retried: list[str], capped: list[str], config: Config) -> None:
+def warn_of_faults(retried: list[str], capped: list[str], config: PageConfig) -> None:
     """Takes the pages' ids."""
     if retried:
         log.warning("%d page(s) looped, and were read again with a ban: %s", len(retried), first_few(retried, 3))

@@ -1,0 +1,1 @@
+"""Fine-tuning of any image-text model of transformers."""

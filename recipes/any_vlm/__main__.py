@@ -1,0 +1,33 @@
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tunebook.cli import run_recipe
+
+from .config import Config
+
+VERBS = ("train", "eval", "predict", "export", "check", "plan", "pairs")
+
+
+def run(verb: str, config: Config) -> None:
+    # Imported here, so that --help does not wait for torch.
+    from . import data, evaluate, export, trainer
+
+    verbs = {
+        "train": trainer.train,
+        "eval": evaluate.run_eval,
+        "predict": evaluate.run_predict,
+        "export": export.run_export,
+        "check": data.run_check,
+        "plan": trainer.run_plan,
+        "pairs": evaluate.run_pairs,
+    }
+    verbs[verb](config)
+
+
+def main(argv: Sequence[str]) -> int:
+    return run_recipe(run, Config, VERBS, argv, Path(__file__).resolve().parent)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

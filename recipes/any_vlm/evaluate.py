@@ -1,0 +1,78 @@
+"""The verbs that generate: `eval`, `predict` and `pairs`."""
+
+from functools import partial
+
+from tunebook import InputError
+from tunebook.data import open_evaluation
+from tunebook.documents import Normalisation, loops
+from tunebook.sources import Source
+from tunebook.training import edit_share
+from tunebook.vlm import (
+    Exchange,
+    Exchanges,
+    Loaded,
+    Miner,
+    Output,
+    PageFormat,
+    PageReader,
+    StockModel,
+    evaluate_pages,
+    exchange_pair,
+    generate,
+    mine_pairs,
+    predict_pages,
+    prepare,
+    with_room_for_answers,
+)
+
+from .config import Config
+from .data import format_of, open_model
+from .freeze import freeze
+
+
+def load_model(stock: StockModel, source: Source, config: Config, dataset: Exchanges | None = None) -> Loaded:
+    return prepare(stock.model_config, stock.parts(freeze), config, source, training=False, data=(None, dataset))
+
+
+def run_eval(config: Config) -> None:
+    stock, source = open_model(config)
+    form = format_of(stock)
+    dataset = Exchanges(open_evaluation(config, form.reader(config)), stock, config, training=False)
+    config, folder = with_room_for_answers(config, dataset), config.output_folder()
+    evaluation = evaluate_pages(form, load_model(stock, source, config, dataset), dataset, config)
+    evaluation.write(folder, config)
+    evaluation.announce(folder)
+
+
+def run_predict(config: Config) -> None:
+    stock, source = open_model(config)
+    form = format_of(stock)
+    dataset = Exchanges(form.open_unlabelled(config), stock, config, training=False)
+    predict_pages(form, partial(load_model, stock, source, config, dataset), dataset, source, config)
+
+
+def badness(exchange: Exchange, output: Output, *, form: PageFormat, normalise: Normalisation) -> float:
+    """The measure for `pairs`: the normalised edit distance, from 0 to 1, and 1 more for a loop."""
+    text, reference = (normalise(form.without_markup(each)) for each in (output.text, exchange.text or ""))
+    is_right_so_far = not output.stopped and reference.startswith(text)
+    return 0.0 if is_right_so_far else edit_share(text, reference) + loops(output.text, exchange.text or "")
+
+
+def run_pairs(config: Config) -> None:
+    if config.images:
+        raise InputError("pairs needs answers to compare with, so it takes --data-path and not --images")
+    stock, source = open_model(config)
+    form, template = format_of(stock), stock.template
+    normalise = Normalisation(config.unicode_form, config.fold_case, config.fold_whitespace)
+    miner = Miner(
+        reader=form.reader(config),
+        make_dataset=partial(Exchanges, model=stock, config=config, training=False),
+        load_model=partial(load_model, stock, source, config),
+        generate=partial(
+            generate, stop_tokens=template.stop_tokens, watch=PageReader(template.answer, config).is_stuck
+        ),
+        decode=template.answer,
+        badness=partial(badness, form=form, normalise=normalise),
+        as_pair=partial(exchange_pair, config=config),
+    )
+    mine_pairs(miner, config, source)

@@ -1,0 +1,60 @@
+"""DocTags, the markup of Docling's models, as Markdown and boxes."""
+
+import importlib.util
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tunebook.core.errors import InputError
+
+SIGNS = re.compile(r"<doctag>|<loc_\d+>|<otsl>")
+# An element that the cap has cut off runs to the end.
+ELEMENT = re.compile(r"<(?!loc_|page_break)([a-z][a-z_\d]*)>(.*?)(?:</\1>|\Z)", re.DOTALL)
+BOX, TAG = re.compile(r"<loc_(\d+)>" * 4), re.compile(r"</?[a-z][a-z_\d]*>")
+SCALE = 1000 / 500  # Its boxes run to 500, and tunebook's to 1,000.
+
+
+def require_docling() -> None:
+    if not importlib.util.find_spec("docling_core"):
+        raise InputError("this model writes DocTags, which need a package to become Markdown: pip install docling-core")
+
+
+def split_doctags(text: str) -> tuple[str, list[dict[str, Any]]]:
+    """The page as Markdown, and a `label`, `box` and `text` for each box. Any other text stays as it is."""
+    if not SIGNS.search(text):
+        return text, []
+    require_docling()
+    blocks, boxes = [], []
+    for label, content in _elements(re.sub("</?doctag>", "", text)):
+        blocks.append(markdown := _markdown(label, content))
+        if box := BOX.match(content.lstrip()):
+            boxes.append({"label": label, "box": [round(SCALE * int(each)) for each in box.groups()], "text": markdown})
+    return "\n\n".join(filter(None, blocks)), boxes
+
+
+def _elements(text: str) -> Iterator[tuple[str, str]]:
+    """docling-core would drop text that is in no element, and an element without its end."""
+    loose, *parts = ELEMENT.split(text)
+    yield "text", loose
+    for label, content, loose in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+        yield label, content
+        yield "text", loose
+
+
+def _markdown(label: str, content: str) -> str:
+    from docling_core.types.doc import ContentLayer, DoclingDocument
+    from docling_core.types.doc.document import DocTagsDocument
+
+    bare = " ".join(TAG.sub(" ", content).split())
+    if not bare and label != "picture":
+        return ""
+    ending = "<nl>" * (label == "otsl" and "<nl>" not in content.rpartition("cel>")[2].rpartition("hed>")[2])
+    tags = DocTagsDocument.from_doctags_and_image_pairs([f"<{label}>{content}{ending}</{label}>"], None)
+    try:
+        page = DoclingDocument.load_from_doctags(tags)
+        markdown = page.export_to_markdown(
+            escape_html=False, escape_underscores=False, included_content_layers={*ContentLayer}
+        )
+    except (ValueError, IndexError, KeyError):  # A model may write anything.
+        markdown = ""
+    return markdown.strip() or bare
