@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
@@ -46,7 +47,16 @@ def published_layout(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> L
 
 
 def conversions_of(model: nn.Module) -> list[Any]:
-    return [item for item in get_model_conversion_mapping(model, add_legacy=False) if type(item) is not PrefixChange]
+    # Some are found by the name of the model's class, which FSDP2 replaces.
+    unsharded = object.__new__(type(model).__bases__[-1] if isinstance(model, FSDPModule) else type(model))
+    vars(unsharded).update(vars(model))
+    return [item for item in get_model_conversion_mapping(unsharded, add_legacy=False) if not _is_for_loading(item)]
+
+
+def _is_for_loading(conversion: Any) -> bool:
+    """It applies only to some checkpoints, which their names or shapes give away."""
+    by_shape = any(getattr(step, "check_dims", False) for step in getattr(conversion, "operations", ()))
+    return by_shape or type(conversion) is PrefixChange
 
 
 @dataclass

@@ -62,7 +62,7 @@ def qwen3_vl():
 
 
 def qwen3_vl_moe():
-    text = {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32} | rope(4, 2, 2)
+    text = {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16} | rope(4, 2, 2)
     vision = {"deepstack_visual_indexes": [1], "num_position_embeddings": 16}
     return qwen(hf.Qwen3VLMoeConfig, hf.Qwen3VLProcessor, 16, text, vision)
 
@@ -146,6 +146,8 @@ def write_family(name, folder):
         return folder
     config, processor = FAMILIES[name].describe()
     draw_tiny_weights(model := hf.AutoModelForImageTextToText.from_config(config))
+    if name == "gemma3":  # It scales its embeddings up, and tied to the head they would only repeat the last token.
+        model.get_input_embeddings().weight.data /= 32
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder

@@ -52,7 +52,8 @@ def test_loss_gradients_and_greedy_tokens_are_the_stock_models(vlm, name, model,
     flags = ["--load", model, "--train-iters", 1, "--eval-data-path", chats, "--eval-first"]
     printed = vlm(job, flags, EVERYTHING, "--save", tmp_path)
     assert steps(tmp_path) == pytest.approx([expected.item()], abs=1e-5)
-    assert predictions(tmp_path / "before") == stock_answers(stock, processor, chats, max_new_tokens=6)
+    assert predictions(tmp_path / "before-training") == stock_answers(stock, processor, chats, max_new_tokens=6)
+    assert len({*predictions(tmp_path / "before-training")}) > 1
     assert ("padding samples" in printed) == (name == "gemma3") and type(stock).__name__ in printed
     assert predictions(tmp_path) == stock_answers(*families.load(tmp_path / "export"), chats)
 
@@ -105,3 +106,14 @@ def test_glm_ocrs_preset_keeps_the_draft_layer(vlm, job, tmp_path):
     vlm("--config", "glm-ocr", job, "--load", base, "--merge", "--save", tmp_path / "run")
     assert tensors(tmp_path / "run/export")[draft].equal(tensors(base)[draft])
     assert "Text Recognition:" in (tmp_path / "run/export/chat_template.jinja").read_text()
+
+
+def test_experts_that_are_transposed_on_disk_get_a_way_on(vlm, job, tmp_path):
+    """As in the published checkpoints of Qwen3-VL's MoE."""
+    file = families.write_family("qwen3_vl_moe", tmp_path / "base") / "model.safetensors"
+    save_file({name: w.mT.contiguous() if "experts" in name else w for name, w in load_file(file).items()}, file)
+    assert "save the model once with transformers" in vlm.refuses(job, "--load", file.parent, "--save", tmp_path / "a")
+    for part in families.load(file.parent):
+        part.save_pretrained(tmp_path / "saved")
+    vlm(job, "--load", tmp_path / "saved", "--save", tmp_path / "run")
+    assert len(steps(tmp_path / "run")) == 2

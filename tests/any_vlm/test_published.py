@@ -27,5 +27,5 @@ def test_a_real_model_reads_a_line_and_has_the_stock_loss(vlm, tmp_path, name):
     model, processor = families.load(name)
     loss, count = families.summed_loss(ANSWERS[name], model.requires_grad_(False), processor, row, tmp_path)
     assert steps(tmp_path / "run") == pytest.approx([loss.item() / count], rel=1e-4)
-    [before] = read_lines(tmp_path / "run/before/predictions.jsonl")
+    [before] = read_lines(tmp_path / "run/before-training/predictions.jsonl")
     assert "Invoice 4711 is paid" in before["prediction"] and (name == SMOLVLM or before["cer"] < 20)

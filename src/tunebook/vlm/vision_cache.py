@@ -114,8 +114,8 @@ def cache_vision(
     files = FeatureCache((weights, dtype, device.type), config.cache_gib)
     log.info("the vision encoder is frozen, so it runs once for each image. Its features go to %s", files.folder)
     growing = GrowingVisionCache(files, device)
-    for dataset in chosen:
-        vars(dataset)["growing_cache"] = growing
+    for each in chosen:
+        vars(each)["growing_cache"] = growing
     # A product's last bits depend on its other rows, and a resumed run must not depend on what the cache still holds.
     # But a sharded encoder needs as many calls on each rank.
     is_sharded = any(isinstance(weight, DTensor) for weight in model.parameters() if weight not in text_side)

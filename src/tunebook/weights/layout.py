@@ -76,8 +76,9 @@ def overlaps(pieces: list[Piece], wanted: range) -> list[tuple[Piece, range]]:
 
 def check_shapes(layout: Layout, shapes: Mapping[str, tuple[int, ...]], where: object) -> None:
     for piece in (piece for pieces in layout.values() for piece in pieces):
-        if shapes.get(piece.name, piece.shape) != piece.shape:
+        if (found := shapes.get(piece.name, piece.shape)) != piece.shape:
+            is_transposed = len(found) == 3 and (found[0], found[2], found[1]) == piece.shape
             raise InputError(
-                f"{where}: {piece.name} has the shape {list(shapes[piece.name])}, "
-                f"but the config asks for {list(piece.shape)}"
+                f"{where}: {piece.name} has the shape {list(found)}, but the config asks for {list(piece.shape)}"
+                + ". Load and save the model once with transformers, which transposes such experts" * is_transposed
             )

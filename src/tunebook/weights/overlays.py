@@ -10,6 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from tunebook.core.errors import InputError, first_few
 from tunebook.core.model_files import PEFT_FILES, TUNED_FILES
@@ -31,10 +32,11 @@ def peft_keys(model: nn.Module) -> dict[str, str]:
     """Each tensor's key in adapter_model.safetensors.
 
     peft renames an adapter's keys as if they were a published checkpoint's. Under the names that they have in memory,
-    some would be renamed a second time and then ignored.
+    some would be renamed a second time and then ignored. It knows only the renamings that go with a model's type.
     """
     names = list(model.state_dict())
-    renamed = published_names(model, [*filter(is_lora, names)])
+    is_renamed = get_checkpoint_conversion_mapping(getattr(model.config, "model_type", "")) is not None
+    renamed = published_names(model, [*filter(is_lora, names)]) if is_renamed else {}
     return {name: _peft_key(renamed.get(name, name)) for name in names}
 
 

@@ -6,13 +6,14 @@ transformers does the same, but waits for the device to count those tokens, and 
 import inspect
 from collections.abc import Callable, Sequence
 from itertools import accumulate, chain
-from types import MethodType, SimpleNamespace
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from tunebook.core.errors import InputError
 from tunebook.hardware.memory import to_device
@@ -162,7 +163,7 @@ def enable_images(model: PreTrainedModel, encoder: VisionEncoder = stock_vision_
         features = torch.cat(kwargs.pop("images").features(base, encoder))
         if words is None:
             first, *by_layer = features.split(width, dim=1)
-            output = SimpleNamespace(pooler_output=[first], deepstack_features=[[each] for each in by_layer])
+            output = ModelOutput(pooler_output=[first], deepstack_features=[[each] for each in by_layer])
             return args, kwargs | {"mm_encoder_outputs": {"image": output}}
         rows = words.flatten(0, 1).index_copy(0, places, features.to(words.dtype))
         return args, kwargs | {"input_ids": None, "inputs_embeds": rows.view_as(words)}
