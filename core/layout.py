@@ -48,7 +48,7 @@ def published_layout(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> L
 
 def conversions_of(model: nn.Module) -> list[Any]:
     # Some are found by the name of the model's class, which FSDP2 replaces.
-    unsharded = object.__new__(type(model).__bases__[-1] if isinstance(model, FSDPModule) else type(model))
+    unsharded: nn.Module = object.__new__(type(model).__bases__[-1] if isinstance(model, FSDPModule) else type(model))
     vars(unsharded).update(vars(model))
     return [item for item in get_model_conversion_mapping(unsharded, add_legacy=False) if not _is_for_loading(item)]
 

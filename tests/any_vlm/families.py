@@ -172,8 +172,8 @@ def asked(processor, row, folder):
     return processor.apply_chat_template(messages, **options)
 
 
-def summed_loss(family, model, processor, row, folder):
-    """Over all of the row's answers, by the model's own loss; and the number of targets."""
+def labelled(family, processor, row, folder):
+    """The stock inputs, with labels for all of the row's answers."""
     inputs = dict(asked(processor, row, folder))
 
     def tokens(text):
@@ -187,10 +187,19 @@ def summed_loss(family, model, processor, row, folder):
         labels[start : start + len(target)] = target
     for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
         inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(ending)))
-    inputs |= {"input_ids": torch.tensor([ids + ending]), "attention_mask": None}
-    count = sum(label != -100 for label in labels)
+    return inputs | {
+        "input_ids": torch.tensor([ids + ending]),
+        "attention_mask": None,
+        "labels": torch.tensor([labels]),
+    }
+
+
+def summed_loss(family, model, processor, row, folder):
+    """By the model's own loss; and the number of targets."""
+    inputs = labelled(family, processor, row, folder)
+    count = int((inputs["labels"] != -100).sum())
     vars(model.model).update({"rope_deltas": None} if hasattr(model.model, "rope_deltas") else {})
-    return model(**inputs, labels=torch.tensor([labels])).loss * count, count
+    return model(**inputs).loss * count, count
 
 
 def answer(model, processor, row, folder, **options):

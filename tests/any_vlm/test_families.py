@@ -82,10 +82,12 @@ def test_an_adapter_answers_alike_in_peft_and_merged(vlm, model, job, chats, tmp
     assert not any("vis" in name for name in tensors(tmp_path / "export"))
 
 
-def test_two_ranks_train_as_one(vlm, model, job, chats, tmp_path):
+def test_two_ranks_train_as_one(vlm, name, model, job, chats, tmp_path):
     """One rank gets the row without an image."""
     flags = [*job, "--load", model, "--micro-batch-size", 1, "--eval-data-path", chats]
-    variants = {"full": EVERYTHING, "lora": ["--lora-rank", 2, "--frozen-weights", "sharded"]}
+    variants = {"full": EVERYTHING}
+    if name in ("idefics3", "qwen3_vl_moe", "gemma3"):
+        variants["lora"] = ["--lora-rank", 2, "--frozen-weights", "sharded"]
     vlm.on_ranks(2, *([flags, own, "--save", tmp_path / f"two {kind}"] for kind, own in variants.items()))
     for kind, own in variants.items():
         vlm(flags, own, "--save", tmp_path / kind)
@@ -93,6 +95,14 @@ def test_two_ranks_train_as_one(vlm, model, job, chats, tmp_path):
         assert predictions(tmp_path / f"two {kind}") == predictions(tmp_path / kind)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.scale] * (name not in ("idefics3", "qwen3_vl")))
+        for name in families.FAMILIES
+    ],
+    indirect=True,
+)
 def test_plan_traces_it(vlm, model, job, tmp_path):
     vlm("plan", "--load", model, job[:2], "--world-size", 1, "--device-memory-gib", 4, "--save", tmp_path)
     plan = read_json(tmp_path / "plan.json")

@@ -22,9 +22,11 @@ def test_a_real_model_reads_a_line_and_has_the_stock_loss(vlm, tmp_path, name):
     messages = [{"role": "user", "content": question}, {"role": "assistant", "content": "Invoice 4711 is paid"}]
     data = write_lines(tmp_path / "a.jsonl", [row := {"messages": messages, "images": ["a.png"]}])
     flags = ["--config", "lora", "--load", name, "--data-path", data, "--eval-data-path", data, "--max-new-tokens", 40]
-    vlm(flags, "--epochs", 1, "--save", tmp_path / "run")
-
     model, processor = families.load(name)
+    processor.image_processor.size["longest_edge"] = 1024  # three tiles, for speed
+    processor.save_pretrained(tmp_path / "small")
+    vlm(flags, "--processor-path", tmp_path / "small", "--cache-vision", "--epochs", 1, "--save", tmp_path / "run")
+
     loss, count = families.summed_loss(ANSWERS[name], model.requires_grad_(False), processor, row, tmp_path)
     assert steps(tmp_path / "run") == pytest.approx([loss.item() / count], rel=1e-4)
     [before] = read_lines(tmp_path / "run/before-training/predictions.jsonl")

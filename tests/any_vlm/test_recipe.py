@@ -1,15 +1,19 @@
 """Rows, refusals, the verbs, and copies, on the tiny model."""
 
+import re
 import shutil
 
 import pytest
+import torch
 import transformers
 from markdown_it import MarkdownIt
 from PIL import Image
+from torch.nn.functional import cross_entropy
 
 import tunebook
 from tests.any_vlm import families
 from tests.helpers import (
+    ROOT,
     Recipe,
     assert_same_training,
     changed_tensors,
@@ -227,3 +231,30 @@ BOX = "<loc_1><loc_2><loc_30><loc_40>"
 def test_doctags_become_markdown_and_lose_no_text(written, expected):
     markdown, boxes = split_doctags(written)
     assert markdown == expected and all(box["box"] == [2, 4, 60, 80] for box in boxes)
+
+
+def test_the_guides_focal_loss_trains_on_two_ranks(vlm, job, base, chats, tmp_path):
+    guide = (ROOT / "docs/new-recipe.md").read_text().partition("## Your own objective")[2].partition("\n## ")[0]
+    copy = shutil.copytree(vlm.script.parent, tmp_path / "mine")
+    [(old, new)] = re.findall(r"^-(.*\n)((?:\+.*\n)+)", guide, re.MULTILINE)
+    source = (copy / "loss.py").read_text()
+    assert source.count(old) == 1
+    (copy / "loss.py").write_text(source.replace(old, re.sub(r"(?m)^\+", "", new)))
+    # In step 2 one rank runs a stand-in, which has no supervised token.
+    flags = ["--load", base, "--lr", 0, "--global-batch-size", 3, "--save", tmp_path / "run"]
+    Recipe(str(copy)).on_ranks(2, [job, flags])
+
+    (model, processor), rows = families.load(base), read_lines(chats)
+    for part in (model.model.vision_model, model.model.connector):
+        part.requires_grad_(False)
+    for step, own in enumerate([rows[:3], rows[3:]]):
+        model.zero_grad()
+        inputs = [families.labelled(families.FAMILIES["idefics3"], processor, row, chats.parent) for row in own]
+        losses = [
+            cross_entropy(model(**each).logits[0, :-1], each["labels"][0, 1:], reduction="none") for each in inputs
+        ]
+        scores = -torch.cat(losses)[torch.cat([each["labels"][0, 1:] for each in inputs]) != -100]
+        (loss := -((1 - scores.exp()) ** 2 * scores).mean()).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
+        assert steps(tmp_path / "run")[step] == pytest.approx(loss.item(), abs=1e-5)
+        assert steps(tmp_path / "run", "grad_norm")[step] == pytest.approx(norm, rel=1e-4)

@@ -1,8 +1,6 @@
 """An objective of the recipe's own, on per-token log-probabilities; and the plain path behind the fast one."""
 
 import contextlib
-import re
-import shutil
 from unittest import mock
 
 import pytest
@@ -11,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.glm4v_moe import stock
 from tests.glm4v_moe.opened import conversations
-from tests.helpers import ROOT, Recipe, assert_same_training, predictions, read_lines, steps
+from tests.helpers import assert_same_training, predictions, read_lines, steps
 from tunebook.recipes.glm4v_moe.config import Config
 from tunebook.recipes.glm4v_moe.model.parts import load_model
 from tunebook.sources import find_source
@@ -64,30 +62,6 @@ def test_scores_and_any_gradient_of_them_are_the_stock_ones(base, chats, freeze_
     for name, weight in loaded.model.named_parameters():
         if weight.requires_grad:
             torch.testing.assert_close(weight.grad, reference.get_parameter(name).grad, atol=1e-5, rtol=0)
-
-
-def test_the_guides_focal_loss_trains_on_two_ranks(glm, job, base, chats, tmp_path):
-    guide = (ROOT / "docs/new-recipe.md").read_text().partition("## Your own objective")[2].partition("\n## ")[0]
-    copy = shutil.copytree(glm.script.parent, tmp_path / "mine")
-    source = (copy / "loss.py").read_text()
-    for old, new in re.findall(r"^-(.*\n)((?:\+.*\n)+)", guide, re.MULTILINE):
-        assert source.count(old) == 1, old
-        source = source.replace(old, re.sub(r"(?m)^\+", "", new))
-    (copy / "loss.py").write_text(source)
-    # In step 3 one rank runs a stand-in, which has no supervised token.
-    flags = [*job, "--train-iters", 3, "--lr", 0, "--no-balance", "--save", tmp_path / "run"]
-    Recipe(str(copy)).on_ranks(2, flags)
-
-    model, processor = stock.load(base)
-    model.model.visual.requires_grad_(False)
-    for step, start in enumerate((0, 4, 8)):
-        model.zero_grad()
-        scores = stock_scores(model, processor, read_lines(chats)[start : start + 4], chats.parent)
-        loss = focal(scores) / len(scores)
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
-        assert steps(tmp_path / "run")[step] == pytest.approx(loss.item(), abs=1e-5)
-        assert steps(tmp_path / "run", "grad_norm")[step] == pytest.approx(norm, rel=1e-4)
 
 
 @contextlib.contextmanager
