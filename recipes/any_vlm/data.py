@@ -38,7 +38,8 @@ TINY_TEMPLATE = (
     "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}<end_of_utterance>{% endfor %}"
     "{{ '<turn>assistant\n' if add_generation_prompt }}"
 )
-FEWEST_NEW_TOKENS = 1024
+# The untuned model may add markup of its own to an answer. Any more room would only be filled by loops.
+FEWEST_NEW_TOKENS, ROOM = 64, 2
 COLOURS = ("red", "green", "blue", "yellow", "black", "white")
 
 
@@ -84,7 +85,7 @@ def open_splits(
     if others is not None:
         others, as_trained = with_training_defaults(others, records, config, form.reader)
         held_out = Exchanges(others, stock, as_trained, training=False)
-    return dataset, held_out, with_room_for_answers(config, dataset, held_out)
+    return dataset, held_out, with_room_for_answers(config, dataset, held_out, room=ROOM)
 
 
 def run_check(config: Config) -> None:

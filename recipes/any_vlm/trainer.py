@@ -1,5 +1,6 @@
 """Training, top to bottom, and the `plan` verb. Every rank runs all of the former."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,9 @@ def train(config: Config) -> None:
         if is_demo:
             config = run.with_demo_data(write_demo_data, "train.jsonl", "test.jsonl")
         stock, source = open_model(config, run.folder)
+        if "lr" in config.left_to_data and (config.lora_rank or source.tuning):
+            # The same step moves a wider layer's output further.
+            config = replace(config, lr=min(1.5e-3, 0.8 / stock.model_config.get_text_config().hidden_size))
         dataset, held_out, config = open_splits(config, stock, source, run.pinned_rows)
         batches = Batches(dataset, config)
         identity, used = {"--objective": config.objective}, rows_used(dataset.records, config)

@@ -24,6 +24,7 @@ from tests.helpers import (
     write_lines,
 )
 from tunebook.documents import split_doctags
+from tunebook.recipes.any_vlm.config import Config
 
 QUICK = ["--max-new-tokens", 4]
 
@@ -258,3 +259,14 @@ def test_the_guides_focal_loss_trains_on_two_ranks(vlm, job, base, chats, tmp_pa
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
         assert steps(tmp_path / "run")[step] == pytest.approx(loss.item(), abs=1e-5)
         assert steps(tmp_path / "run", "grad_norm")[step] == pytest.approx(norm, rel=1e-4)
+
+
+def test_the_defaults_follow_the_model_and_the_answers(vlm, base, tmp_path):
+    data = write_lines(tmp_path / "rows.jsonl", [turns("Say", "a" * 49), turns("More", "b")])
+    flags = ["--config", "lora", "--load", base, "--data-path", data, "--epochs", 1]
+    vlm(flags, "--save", tmp_path / "run")
+    vlm(flags, "--lr", 1e-5, "--max-new-tokens", 7, "--save", tmp_path / "given")
+    settings = [read_json(tmp_path / name / "args.json")["settings"] for name in ("run", "given")]
+    assert [(each["lr"], each["max_new_tokens"]) for each in settings] == [(1.5e-3, 100), (1e-5, 7)]
+    assert steps(tmp_path / "run", "lr") == [1.5e-3]
+    assert [Config(max_new_tokens=cap).retry_ngram_size for cap in (12, 100, 4096)] == [3, 5, 35]

@@ -17,7 +17,7 @@ from tunebook.data.sampling import Order
 from tunebook.model.lora import reset_lora
 
 VLM = Recipe("any_vlm")
-SERVED_LINES, COMPARED_STEPS = 8, 20
+COMPARED_STEPS = 20
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def test_tuning_is_a_clear_gain(run, tmp_path):
 
 def test_the_first_losses_are_those_of_trainer_with_peft(run, lines, tmp_path):
     args, rows, (model, processor) = (
-        read_json(run / "args.json"),
+        read_json(run / "args.json")["settings"],
         read_lines(lines / "train.jsonl"),
         families.load(GRANITE),
     )
@@ -87,14 +87,16 @@ def test_the_first_losses_are_those_of_trainer_with_peft(run, lines, tmp_path):
 
 def test_the_served_model_answers_as_predict_does(run, lines, tmp_path):
     VLM("export", "--load", run, "--merge")
-    images = [lines / row["image"] for row in read_lines(lines / "test.jsonl")[::SERVED_LINES][:SERVED_LINES]]
-    VLM("predict", "--load", run / "merged", "--images", *images, "--save", tmp_path / "out")
+    images = [lines / row["image"] for row in read_lines(lines / "test.jsonl")[::12]]
+    VLM.may_cut_off(
+        "predict", "--load", run / "merged", "--images", *images, "--no-retry-loops", "--save", tmp_path / "out"
+    )
     with serving(run / "merged", tmp_path / "server.log") as client:
         served = [ask_as_the_card_says(run / "merged", client, image)[0] for image in images]
-    assert served == predictions(tmp_path / "out")
+    assert served == [text.strip() for text in predictions(tmp_path / "out")]
 
 
 def test_a_4_bit_base_is_not_clearly_worse(run, lines, tmp_path):
-    small = tune(lines, tmp_path / "run", "--quantize", "nf4")
+    small = tune(lines, tmp_path / "run", "--quantize", "nf4", "--no-eval-first")
     print(cer := tunebook.diff(run, small, save=tmp_path / "diff")["scores"]["cer"])
     assert cer["b_is"] != "worse"

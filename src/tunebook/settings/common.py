@@ -287,7 +287,10 @@ class BatchSettings(DataSettings):
         data_ranks = self.data_ranks(world_size)
         if self.token_limit():
             if self.global_batch_size < data_ranks:
-                raise InputError(f"--global-batch-size {self.global_batch_size} leaves some of {world_size} ranks idle")
+                raise InputError(
+                    f"--global-batch-size {self.global_batch_size} leaves some of {world_size} ranks idle. "
+                    f"Raise it to at least {data_ranks}"
+                )
             return self.micro_batch_size or self.global_batch_size
         if self.global_batch_size % (data_ranks * (self.micro_batch_size or 1)):
             raise InputError(

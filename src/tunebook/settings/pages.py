@@ -44,6 +44,11 @@ class PageConfig(ImageSettings, PreferenceConfig):
         self.require_at_least(0, "no_repeat_ngram_size")
         self.require_at_least(1, "dpi")
 
+    @property
+    def retry_ngram_size(self) -> int:
+        """The ban with which a page that has looped is read again."""
+        return 35
+
 
 @dataclass(frozen=True)
 class StockConfig(PageConfig):

@@ -17,7 +17,7 @@ C = TypeVar("C", bound=LanguageConfig)
 
 MOST_TEXT_BYTES, BYTES_PER_TOKEN = 2**18, 8  # A row's limit is the first, or so many bytes for each of --seq-length.
 ANSWER_BYTES = "answer bytes"  # in `Fields.numbers`
-ROOM = 1.25  # A right answer may be spelled in more tokens than its reference.
+ROOM, MOST_ROOM = 1.25, 2  # A right answer may be spelled in more tokens than its reference.
 MOST_MEASURED = 1000
 HIGHEST_CAP = 2**15
 
@@ -39,7 +39,7 @@ def note_text(fields: Fields, config: LanguageConfig, text_bytes: int, answer_by
         raise BadRow(
             f"its text has {text_bytes:,} bytes, and the limit at --seq-length {config.seq_length} is {limit:,}"
         )
-    if answer_bytes * ROOM > config.max_new_tokens:  # A token has at least one byte.
+    if answer_bytes * MOST_ROOM > config.max_new_tokens:  # A token has at least one byte.
         fields.numbers[ANSWER_BYTES] = answer_bytes
 
 
@@ -49,14 +49,14 @@ def require_fit(at_most: int, count_tokens: Callable[[], int], config: LanguageC
         raise TooLong(tokens, config.seq_length)
 
 
-def with_room_for_answers(config: C, *datasets: object) -> C:
+def with_room_for_answers(config: C, *datasets: object, room: float = ROOM) -> C:
     """Raises a --max-new-tokens that no flag has given, so that the longest reference of these datasets fits."""
     if "max_new_tokens" not in config.left_to_data:
         return config
     longest, place = max((_longest_answer(each) for each in datasets if isinstance(each, WithAnswers)), default=(0, ""))
     if longest > HIGHEST_CAP:
         raise InputError(f"{place} has an answer of {longest} tokens. Shorten it, or give --max-new-tokens")
-    if (cap := math.ceil(ROOM * longest)) <= config.max_new_tokens:
+    if (cap := math.ceil(room * longest)) <= config.max_new_tokens:
         return config
     log.info("--max-new-tokens is %d, since the longest answer has %d tokens (%s)", cap, longest, place)
     return replace(config, max_new_tokens=cap)

@@ -15,7 +15,6 @@ from tunebook.settings.pages import PageConfig
 from tunebook.vlm.generation.decoding import Generated, generate
 from tunebook.vlm.inputs.samples import STAND_IN, TextSample
 
-RETRY_NGRAM_SIZE = 35
 # Pages have true repeats too, such as empty cells, so a loop must go on for long: this, or a quarter of the cap.
 STUCK_TOKENS, TOKENS_BETWEEN_CHECKS = 512, 16
 
@@ -52,7 +51,7 @@ class PageReader:
         ]
         return [
             Reading(**vars(second), first_try=output) if wanted else Reading(**vars(output))
-            for output, second, wanted in zip(first, read(again, RETRY_NGRAM_SIZE), looped, strict=True)
+            for output, second, wanted in zip(first, read(again, self.config.retry_ngram_size), looped, strict=True)
         ]
 
     def is_stuck(self, _sample: TextSample, tokens: list[int]) -> bool:
