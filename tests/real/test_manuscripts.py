@@ -66,7 +66,7 @@ def test_the_first_losses_are_those_of_trainer_with_peft(run, lines, tmp_path):
         places = torch.arange(inputs["input_ids"].shape[1])
         return {**inputs, "labels": inputs["input_ids"].masked_fill((places < ends - lengths) | (places >= ends), -100)}
 
-    total = len(steps(run))
+    total = args["epochs"] * order.steps_per_epoch
     warmup = math.ceil(args["warmup_ratio"] * total)
     assert warmup >= COMPARED_STEPS
     optimizer = torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], lr=args["lr"], weight_decay=0)
