@@ -15,6 +15,7 @@ from tunebook.vlm import (
     Output,
     PageFormat,
     PageReader,
+    Served,
     StockModel,
     evaluate_pages,
     exchange_pair,
@@ -35,17 +36,18 @@ def load_model(stock: StockModel, source: Source, config: Config, dataset: Excha
 
 
 def run_eval(config: Config) -> None:
-    stock, source = open_model(config)
+    stock, source = open_model(config, weights=not config.server)
     form = format_of(stock)
     dataset = Exchanges(open_evaluation(config, form.reader(config)), stock, config, training=False)
     config, folder = with_room_for_answers(config, dataset), config.output_folder()
-    evaluation = evaluate_pages(form, load_model(stock, source, config, dataset), dataset, config)
+    model = Served(config) if config.server else load_model(stock, source, config, dataset)
+    evaluation = evaluate_pages(form, model, dataset, config)
     evaluation.write(folder, config)
     evaluation.announce(folder)
 
 
 def run_predict(config: Config) -> None:
-    stock, source = open_model(config)
+    stock, source = open_model(config, weights=not config.server)
     form = format_of(stock)
     dataset = Exchanges(form.open_unlabelled(config), stock, config, training=False)
     predict_pages(form, partial(load_model, stock, source, config, dataset), dataset, source, config)

@@ -27,6 +27,7 @@ from tunebook.vlm import (
     TextEncoder,
     TextSample,
     cached_pictures,
+    chat_request,
     join_media,
     paired,
     require_fit,
@@ -196,6 +197,20 @@ class Pages:
 
     def decode(self, tokens: list[int]) -> str:
         return self.encoder.decode(tokens)
+
+    def encode(self, text: str) -> list[int]:
+        return self.encoder.encode_any(text)
+
+    def request(self, index: int) -> dict[str, Any]:
+        """The export's template puts the images before a text that has no markers."""
+        page = self.records[index]
+        bare = page.prompt.removeprefix(f"{IMAGE_TOKEN}\n" * len(page.images))
+        text = page.prompt if IMAGE_TOKEN in bare else bare
+        content = [*({"type": "image"} for _ in page.images), {"type": "text", "text": text}]
+        return chat_request([{"role": "user", "content": content}], page.load_images(self.config.dpi, self.white_level))
+
+    def answer_in(self, reply: str) -> str:
+        return reply
 
     def show(self, sample: TextSample) -> str:
         return self.encoder.show_supervised(sample, IMAGE_TOKEN)

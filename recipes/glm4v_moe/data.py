@@ -17,6 +17,7 @@ from tunebook.data import (
     PinnedRows,
     Selection,
     TooLong,
+    load_image,
     media_digest,
     open_training,
     with_training_defaults,
@@ -29,7 +30,9 @@ from tunebook.vlm import (
     TextSample,
     View,
     cached_pictures,
+    chat_request,
     join_media,
+    messages_asked,
     paired,
     with_room_for_answers,
     without_defaults,
@@ -51,7 +54,7 @@ from .inputs.fitting import (
 )
 from .inputs.media import PLACEHOLDER, Encoded, MediaEncoder
 from .inputs.reader import FURTHER_SAMPLES, make_reader, samples_of, text_bytes
-from .inputs.turns import Tokens, without_context_answers, without_stop_token
+from .inputs.turns import Tokens, row_thinks, without_context_answers, without_stop_token
 from .model.parts import load_config
 
 CHARACTERS_PER_TOKEN = 4
@@ -204,6 +207,14 @@ class Conversations:
     def _unsupervised(self, text: str, encoded: list[Encoded]) -> TextSample:
         ids = self.chat.encoder.encode(text + "".join(expansion for expansion, _ in encoded))
         return self._sample(STAND_IN, Tokens(ids, [], len(ids)), encoded)
+
+    def request(self, index: int) -> dict[str, Any]:
+        """For --server, whose own processor sizes the images."""
+        conversation, options = self._conversation(index), self.config.values(("dpi", "white_level"))
+        messages = messages_asked(conversation)
+        images = [load_image(media, square_pixels=True, **options) for _, media in conversation.media]
+        mode = {"enable_thinking": row_thinks(conversation, self.config.thinking)}
+        return chat_request(messages, images) | {"chat_template_kwargs": mode}
 
     def show(self, sample: TextSample) -> str:
         return self.chat.encoder.show_supervised(sample, self._processor.image_token)

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from tunebook import Incomplete, first_few
-from tunebook.conversations import last_question, split_reasoning
+from tunebook.conversations import last_answer, last_question, split_reasoning
 from tunebook.data import Selection, open_evaluation
 from tunebook.sources import resolve_source
 from tunebook.training import Evaluation, Example, Measure, Subject, edit_share, gather_subjects
@@ -12,47 +12,52 @@ from tunebook.vlm import (
     Conversation,
     Generated,
     Loaded,
+    Served,
     TextSample,
     generate,
     generate_and_score,
+    loss_measure,
+    with_losses,
     with_room_for_answers,
 )
 
 from .config import Config
 from .data import Conversations, load_processor
-from .inputs.boxes import answer_iou, without_box_tokens
+from .inputs.boxes import answer_iou, with_boxes_written, without_box_tokens
 from .inputs.reader import make_reader, open_questions
 from .model.parts import load_model
 from .model.tiny import tiny_writer
 
 
 def evaluate(
-    loaded: Loaded, dataset: Conversations, config: Config, *, scored: bool = True, most_generated: int | None = None
+    model: Loaded | Served,
+    dataset: Conversations,
+    config: Config,
+    *,
+    scored: bool = True,
+    most_generated: int | None = None,
 ) -> Evaluation:
     """The loss covers every supervised answer; generation writes the last one. Every rank must call this."""
     chat = dataset.chat
 
     def describe(sample: TextSample, output: Generated) -> dict[str, Any]:
-        reasoning, answer = split_reasoning(chat.encoder.decode(output.tokens))
         reference = sample.input_ids[sample.prompt_length : -1].tolist()
-        return {
-            "id": dataset.records.id(sample.index),
-            "prediction": answer,
-            "reference": split_reasoning(chat.encoder.decode(reference))[1] if reference else None,
-            "reasoning": reasoning,
-            "reached_cap": not output.stopped,
-        }
+        texts = chat.encoder.decode(output.tokens), chat.encoder.decode(reference) if reference else None
+        return _row(dataset.records.id(sample.index), *texts, stopped=output.stopped)
 
-    rows, losses = generate_and_score(
-        loaded,
-        dataset,
-        config,
-        describe,
-        stop_tokens=chat.stop_tokens,
-        scored=scored,
-        most_generated=most_generated,
-        generator=partial(generate, sampling=None if scored else config),
-    )
+    if isinstance(model, Served):
+        rows, losses = _served_rows(model, dataset, greedy=scored), dict[str, float]()
+    else:
+        rows, losses = generate_and_score(
+            model,
+            dataset,
+            config,
+            describe,
+            stop_tokens=chat.stop_tokens,
+            scored=scored,
+            most_generated=most_generated,
+            generator=partial(generate, sampling=None if scored else config),
+        )
     indices, predictions = list(rows), list(rows.values())
     if not (scored and predictions):
         return Evaluation(losses, predictions)
@@ -60,20 +65,41 @@ def evaluate(
         if (iou := answer_iou(row["prediction"], row["reference"])) is not None:
             row["iou"] = 100 * iou
     score = partial(_score, fold_case=config.fold_case)
-    scores = {"loss": losses["loss"], **score(predictions), **losses, **dataset.sources.scores(rows, score)}
+    scores = with_losses(score(predictions), losses) | dataset.sources.scores(rows, score)
     wrong = [place for place, row in enumerate(predictions) if not _is_match(row, config.fold_case)]
     wrong.sort(key=lambda place: -edit_share(predictions[place]["prediction"], predictions[place]["reference"]))
-    loss = Measure([row["loss"] for row in predictions], [row["loss_tokens"] for row in predictions], True)
     return Evaluation(
         scores,
         predictions,
         worst=[
             _example(place, dataset.records[indices[place]], predictions[place]) for place in wrong[: Example.SHOWN]
         ],
-        measures=_measures(predictions, config.fold_case) | ({"loss": loss} if most_generated is None else {}),
+        measures=_measures(predictions, config.fold_case)
+        | (loss_measure(predictions) if most_generated is None else {}),
         rules={"fold_case": config.fold_case},
         subjects=gather_subjects(indices, lambda index: _subject(dataset.records[index], rows[index])),
     )
+
+
+def _row(name: str, output: str, reference: str | None, *, stopped: bool) -> dict[str, Any]:
+    reasoning, answer = split_reasoning(output)
+    return {
+        "id": name,
+        "prediction": answer,
+        "reference": None if reference is None else split_reasoning(reference)[1],
+        "reasoning": reasoning,
+        "reached_cap": not stopped,
+    }
+
+
+def _served_rows(server: Served, dataset: Conversations, *, greedy: bool) -> dict[int, dict[str, Any]]:
+    rows = {}
+    for index, [reply] in server.all_replies(dataset, greedy=greedy).items():
+        conversation = with_boxes_written(dataset.records[index])
+        reference = conversation.messages[last_answer(conversation)]["content"] if conversation.has_answer else None
+        row = _row(dataset.records.id(index), reply.text, reference, stopped=reply.stopped)
+        rows[index] = row | {"reasoning": reply.reasoning.strip() or row["reasoning"]}
+    return rows
 
 
 def _measures(rows: list[dict[str, Any]], fold_case: bool) -> dict[str, Measure]:
@@ -116,11 +142,11 @@ def run_predict(config: Config) -> None:
 
 
 def _answer(config: Config, records: Selection[Conversation], *, scored: bool) -> None:
-    source = resolve_source(config, tiny_writer(config))
+    source = resolve_source(config, tiny_writer(config), weights=not config.server)
     dataset = Conversations(records, load_processor(config, source), config, training=False)
     config, folder = with_room_for_answers(config, dataset), config.output_folder()
-    loaded = load_model(config, source, training=False, data=(None, dataset))
-    evaluation = evaluate(loaded, dataset, config, scored=scored)
+    model = Served(config) if config.server else load_model(config, source, training=False, data=(None, dataset))
+    evaluation = evaluate(model, dataset, config, scored=scored)
     evaluation.write(folder, config)
     evaluation.announce(folder)
     cut = [row["id"] for row in evaluation.predictions if row["reached_cap"]]

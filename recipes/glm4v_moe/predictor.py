@@ -7,8 +7,7 @@ from tunebook import InputError
 from tunebook.conversations import all_pages, chat_in_terminal, rows_asked
 from tunebook.data import Row
 from tunebook.sources import resolve_source
-from tunebook.training import evaluating
-from tunebook.vlm import TextSample, generate
+from tunebook.vlm import Dialogue
 
 from .config import Config
 from .data import Conversations, load_processor
@@ -24,6 +23,7 @@ class Predictor:
         source = resolve_source(config, tiny_writer(config))
         self._config, self._processor = config, load_processor(config, source)
         self._loaded = load_model(config, source, training=False)
+        self._dialogue: Dialogue | None = None
 
     def predict(self, asked: Any, images: Any = None, **sampling: Any) -> Any:
         """Answers a question, a list of messages, or a row as in a data file. A table or any iterable gives a list.
@@ -40,19 +40,10 @@ class Predictor:
 
     def stream(self, row: Row, show: Callable[[str], None]) -> tuple[str, bool]:
         """Shows the text so far after each token. Returns it, and whether it is whole. Every rank must call this."""
-        dataset, model, dtype = self._open([row]), self._loaded.model, self._loaded.dtype
-        sample, decode = dataset.load(0, 0), dataset.chat.encoder.decode
-
-        def watch(_sample: TextSample, tokens: list[int]) -> bool:
-            show(decode(tokens))
-            return False
-
-        limits: dict[str, Any] = {
-            "stop_tokens": dataset.chat.stop_tokens,
-            "max_new_tokens": self._config.max_new_tokens,
-        }
-        with evaluating(model, dtype):
-            [output] = generate(model, [sample], dtype, sampling=self._config, watch=watch, **limits)
+        dataset, config = self._open([row]), self._config
+        options = {"stop_tokens": dataset.chat.stop_tokens, "max_new_tokens": config.max_new_tokens, "sampling": config}
+        self._dialogue, decode = self._dialogue or Dialogue(self._loaded, **options), dataset.chat.encoder.decode
+        output = self._dialogue.answer(dataset.load(0, 0), lambda tokens: show(decode(tokens)))
         return decode(output.tokens), output.stopped
 
     def _open(self, rows: list[Row]) -> Conversations:

@@ -2,7 +2,6 @@
 load: tiny
 train_iters: 120
 global_batch_size: 16
-eval_batch_size: 50
 lr: 2e-3
 max_new_tokens: 12
 num_workers: 1

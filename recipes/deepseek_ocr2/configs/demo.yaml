@@ -3,7 +3,6 @@ load: tiny
 freeze_part: [query_1024]  # the tiny model's views are too small to use it
 train_iters: 800
 global_batch_size: 8
-eval_batch_size: 50
 lr: 7e-4
 warmup_ratio: 0.05
 max_new_tokens: 12

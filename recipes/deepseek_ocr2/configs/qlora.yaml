@@ -5,7 +5,6 @@ lora_rank: 16
 recompute: true
 epochs: 1
 global_batch_size: 8
-eval_batch_size: 2
 seq_length: 2048  # and so --micro-batch-tokens: shorter samples are packed up to it
 lr_schedule: cosine
 warmup_ratio: 0.1

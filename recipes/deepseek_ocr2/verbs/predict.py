@@ -14,7 +14,7 @@ from ..model.tiny import write_tiny
 
 
 def run_predict(config: Config) -> None:
-    records, source = FORMAT.open_unlabelled(config), resolve_source(config, write_tiny)
+    records, source = FORMAT.open_unlabelled(config), resolve_source(config, write_tiny, weights=not config.server)
     processor = load_processor(config, source)
     dataset = Pages(records, processor, config, training=False)
     load = partial(load_model, config, source, processor, training=False, data=(None, dataset))

@@ -4,7 +4,6 @@ freeze_vision_encoder: true
 freeze_projector: true
 train_iters: 400
 global_batch_size: 16
-eval_batch_size: 64
 lr: 2e-3
 max_new_tokens: 24
 num_workers: 1

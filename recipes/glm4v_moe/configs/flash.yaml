@@ -7,7 +7,6 @@ lora_rank: 16
 recompute: true
 epochs: 1
 global_batch_size: 16
-eval_batch_size: 4
 seq_length: 4096  # and so --micro-batch-tokens: shorter samples are packed up to it
 lr_schedule: cosine
 warmup_ratio: 0.1

@@ -5,7 +5,6 @@ freeze_projector: true
 recompute: true
 epochs: 1
 global_batch_size: 128
-eval_batch_size: 2
 seq_length: 4096  # and so --micro-batch-tokens: shorter samples are packed up to it
 lr_schedule: cosine
 warmup_ratio: 0.1

@@ -8,7 +8,6 @@ recompute: true
 cp_size: 4
 epochs: 1
 global_batch_size: 4
-eval_batch_size: 1
 seq_length: 32768
 lr_schedule: cosine
 warmup_ratio: 0.1

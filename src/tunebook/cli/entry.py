@@ -10,7 +10,7 @@ from tunebook.cli.parse import C, parse
 from tunebook.cli.private_names import require_private_names
 from tunebook.console import log_to_console, report
 from tunebook.core.ascend import import_torch_npu
-from tunebook.core.errors import RunError, log
+from tunebook.core.errors import InputError, RunError, log
 from tunebook.environment import allocator_settings, launched_as_rank
 
 # The other verbs only read and write files, so they run in one process.
@@ -34,7 +34,9 @@ def run_recipe(
 
         adopt_modelarts_rank()
         is_on_all_ranks = verb in VERBS_ON_ALL_RANKS or config.OWN_VERBS.get(verb) == "predict"
-        if is_on_all_ranks and not launched_as_rank():
+        if (server := getattr(config, "server", None)) and verb not in ("eval", "predict"):
+            raise InputError(f"only eval and predict take --server, and {verb} does not")
+        if is_on_all_ranks and not (launched_as_rank() or server):
             layout = plan_launch(config.device)
             if verb == "train":
                 config.micro_batch_for(layout.world_size)
@@ -56,7 +58,7 @@ def run_recipe(
         device = {"plan": "cpu", "check": config.device or "cpu", "export": config.device or "cpu"}.get(
             verb, config.device
         )
-        return run_job(work, device, config.stall_minutes)
+        return run_job(work, "cpu" if server else device, config.stall_minutes)
     except RunError as error:
         report(f"error: {error}")
         return error.status

@@ -20,7 +20,7 @@ from tunebook.data.sampling import Limits, MixedOrder, Order, assign_to_ranks, p
 from tunebook.data.workers import load_ahead
 from tunebook.hardware import ranks
 from tunebook.hardware.stalls import expecting_progress
-from tunebook.settings.common import BatchSettings
+from tunebook.settings.common import EVAL_BATCH_SIZE, BatchSettings
 from tunebook.signals import stop_signal, stopped_by
 
 
@@ -72,7 +72,9 @@ class Batches(Generic[S]):
         self._costs: np.ndarray | None = None
         self._longest_sample = None if evaluation else config.longest_sample
         if evaluation:
-            self._limits = limits or Limits(config.eval_batch_size, config.token_limit(evaluation=True))
+            self._limits = limits or Limits(
+                config.eval_batch_size or EVAL_BATCH_SIZE, config.token_limit(evaluation=True)
+            )
             self.order = Order(len(dataset), self._limits.samples * self._data_ranks, seed=None)
             self.total_steps = self.order.steps_per_epoch
         else:
@@ -253,9 +255,9 @@ def evaluation_batches(
     *,
     alone: bool = False,
 ) -> Iterator[MicroBatch[S]]:
-    """This rank's micro-batches of one pass in which every sample comes exactly once."""
+    """This rank's micro-batches of one pass in which every sample comes once. A `description` shows its progress."""
     batches = Batches(dataset, config, padded=True, evaluation=True, limits=limits, alone=alone)
-    for batch in track(batches.after(0), description, batches.total_steps):
+    for batch in track(batches.after(0), description, batches.total_steps) if description else batches.after(0):
         for number, micro_batch in enumerate(batch.micro_batches):
             if number:
                 ranks.stop_if_asked()

@@ -76,6 +76,7 @@ class Evaluation:
             measures = {name: vars(measure) for name, measure in self._finite_measures().items()}
             settings = config.values(config.scoring()) if config else {}
             settings |= {"load": without_secrets(config.load)} if config and config.load else {}
+            settings |= config.values(("server", "server_model")) if config and getattr(config, "server", None) else {}
             samples = {
                 "format_version": FORMAT_VERSION,
                 "formulas": self.formulas,

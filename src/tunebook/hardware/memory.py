@@ -5,6 +5,7 @@ import resource
 import sys
 import threading
 
+import psutil
 import torch
 
 from tunebook.environment import ranks_in_node
@@ -49,3 +50,11 @@ def memory_bytes(device: torch.device) -> int:
     if device.type in ("npu", "cuda"):
         return int(getattr(torch, device.type).get_device_properties(device).total_memory)
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // ranks_in_node()
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this rank can still allocate, with what its allocator holds unused."""
+    if device.type in ("npu", "cuda"):
+        module = getattr(torch, device.type)
+        return int(module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device))
+    return psutil.virtual_memory().available // ranks_in_node()

@@ -30,6 +30,7 @@ from tunebook.settings.marks import (
 )
 
 DtypeName = Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"]
+EVAL_BATCH_SIZE = 8
 InitStrategy = Literal[
     "zero", "uniform", "normal", "xavier_uniform", "xavier_normal", "kaiming_uniform", "kaiming_normal", "orthogonal"
 ]
@@ -248,7 +249,7 @@ class BatchSettings(DataSettings):
     """Samples per optimizer step, over all ranks."""
     micro_batch_size: Annotated[int | None, PLANNING] = None
     """Samples per forward pass on one rank (None: chosen from the global batch). It changes memory, not results."""
-    eval_batch_size: Annotated[int, RUNNING_AND_PLAN] = 8
+    eval_batch_size: Annotated[int | None, RUNNING_AND_PLAN] = EVAL_BATCH_SIZE
     """Samples per rank at a time in evaluation and prediction."""
     shuffle: Annotated[bool, PLANNING, Affects.WEIGHTS] = True
     """Shuffle the samples each epoch."""

@@ -1,11 +1,12 @@
 """The settings of the recipes for large, text-writing models: LoRA, the mesh, lengths and kernels."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal, Self, get_type_hints
 
 from tunebook.core.errors import InputError
-from tunebook.settings.common import InitStrategy, RunConfig, Settings
+from tunebook.settings.common import EVAL_BATCH_SIZE, InitStrategy, RunConfig, Settings
 from tunebook.settings.marks import (
     COMMON,
     FROM_DATA,
@@ -119,6 +120,37 @@ class SamplingSettings(Settings):
 
 
 @dataclass(frozen=True)
+class ServerSettings(Settings):
+    GROUP = "a server", UsedBy("eval", "predict"), Affects.OUTPUTS
+    # A server goes by its own.
+    NOT_FOR_SERVER: ClassVar = (
+        "dtype",
+        "quantize",
+        "processor_path",
+        "min_pixels",
+        "max_pixels",
+        "no_repeat_ngram_size",
+    )
+
+    server: Annotated[str | None, COMMON] = None
+    """Get the answers from an OpenAI-compatible server at this URL. --load still gives the prompt and the limits."""
+    server_model: str | None = None
+    """Which of its models to ask (default: its only one). A key goes into the variable TUNEBOOK_SERVER_KEY."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.server_model and self.server is None:
+            raise InputError("--server-model needs --server")
+        if self.server is not None and not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s@?#]*)?", self.server):
+            raise InputError("--server takes a URL such as http://127.0.0.1:8000, with any key in TUNEBOOK_SERVER_KEY")
+
+    def with_method_defaults(self, given: Collection[str]) -> Self:
+        if self.server and (name := next((name for name in self.NOT_FOR_SERVER if name in given), None)):
+            raise InputError(f"{flag(name)} cannot be sent to a --server. Set it where the model is served")
+        return super().with_method_defaults(given)
+
+
+@dataclass(frozen=True)
 class PreferenceSettings(SamplingSettings):
     """A further base for the config of a recipe that trains with `Preference`, and has the verb `pairs`."""
 
@@ -168,8 +200,10 @@ class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
     """Pack samples into a forward pass up to so many tokens (default: --seq-length). It changes memory, not results."""
     sample_tokens: Annotated[int | None, UsedBy("plan")] = None
     """Plan for samples of text that have so many tokens, instead of for those in --data-path."""
+    eval_batch_size: Annotated[int | None, RUNNING_AND_PLAN] = None
+    """The most answers that a rank writes at a time (default: what half of the free memory holds; 16 for --server)."""
     eval_batch_tokens: Annotated[int, RUNNING_AND_PLAN] = 16384
-    """The most tokens in an evaluation batch, padding included. A longer sample goes alone."""
+    """The most tokens of prompts and references in one pass of an evaluation. A longer sample goes alone."""
     eval_generate: Annotated[int | None, TRAINING, Affects.SCORES] = None
     """During training, generate for only this many evaluation samples, always the same. The loss covers all."""
     seq_length: Annotated[int, READING, Affects.WEIGHTS | Affects.OUTPUTS, COMMON] = 4096
@@ -218,6 +252,11 @@ class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
         return world_size // self.cp_size
 
     @property
+    def planned_rows(self) -> int:
+        """The answers that a plan's figures for a generated token assume at a time."""
+        return self.eval_batch_size or EVAL_BATCH_SIZE
+
+    @property
     def longest_sample(self) -> int:
         return self.seq_length * (2 if isinstance(self, PreferenceSettings) and self.trains_on_pairs else 1)
 
@@ -239,5 +278,5 @@ class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
 
 
 @dataclass(frozen=True)
-class PreferenceConfig(PreferenceSettings, LanguageConfig):
-    """What such a recipe has if it also samples, mines pairs and trains on them."""
+class PreferenceConfig(ServerSettings, PreferenceSettings, LanguageConfig):
+    """What such a recipe has if it also samples, asks a server, mines pairs and trains on them."""

@@ -26,7 +26,7 @@ class PageConfig(ImageSettings, PreferenceConfig):
     dpi: Annotated[float, READING, Affects.INPUT] = 144.0
     """The resolution at which the pages of a PDF are drawn."""
     no_repeat_ngram_size: Annotated[int, RUNNING, Affects.ANSWERS] = 0
-    """Never generate a run of this many tokens twice, such as 35; 0 for no ban."""
+    """Do not repeat a recent run of this many tokens, such as 35, except for table cells; 0 for no ban."""
     retry_loops: Annotated[bool, RUNNING, Affects.ANSWERS] = True
     """Without such a ban: stop a page that loops, and read it again with one."""
     unicode_form: Annotated[Literal["NFC", "NFKC", "none"], SCORING, Affects.ANSWERS] = "NFC"

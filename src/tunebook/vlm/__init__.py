@@ -9,9 +9,11 @@ from tunebook.conversations.reading import Conversation, parse_conversation, rea
 from tunebook.conversations.rejected import take_rejected
 from tunebook.vlm.building.meta_model import build_without_weights
 from tunebook.vlm.building.parts import Parts
-from tunebook.vlm.generation.answers import answers_as_they_come, generate_and_score
-from tunebook.vlm.generation.decoding import Generated, generate
+from tunebook.vlm.generation.answers import generate_and_score, loss_measure, with_losses
+from tunebook.vlm.generation.decoding import generate
+from tunebook.vlm.generation.dialogue import Dialogue
 from tunebook.vlm.generation.mining import Miner, Output, mine_pairs
+from tunebook.vlm.generation.rows import Generated
 from tunebook.vlm.generation.serving import (
     default_system,
     edit_json,
@@ -22,6 +24,7 @@ from tunebook.vlm.generation.serving import (
     write_chat_template,
     write_greedy_decoding,
 )
+from tunebook.vlm.generation.stream import answers_as_they_come
 from tunebook.vlm.inputs.lengths import note_text, require_fit, with_room_for_answers
 from tunebook.vlm.inputs.samples import STAND_IN, TextSample, both_answers, join_media, paired, with_stand_in
 from tunebook.vlm.inputs.tokens import TextEncoder, byte_tokenizer
@@ -40,6 +43,8 @@ from tunebook.vlm.pages.reading import PageReader
 from tunebook.vlm.pages.rows import Page, PageFormat, Rejected, take_page_columns
 from tunebook.vlm.pages.scores import evaluate_pages
 from tunebook.vlm.planning.verb import plan_run
+from tunebook.vlm.remote.requests import chat_request, messages_asked
+from tunebook.vlm.remote.served import Served
 from tunebook.vlm.stock.anatomy import find_anatomy
 from tunebook.vlm.stock.dataset import Exchanges, check_exchange
 from tunebook.vlm.stock.model import StockModel
@@ -58,4 +63,5 @@ __all__ = [
     "with_defaults", "without_defaults", "check_pages", "answer_rows", "read_documents", "predict_pages", "PageReader",
     "Page", "PageFormat", "Rejected", "take_page_columns", "evaluate_pages", "find_anatomy", "Exchanges",
     "check_exchange", "StockModel", "Exchange", "exchange_pair", "read_exchange", "stock_usage", "write_stock_settings",
+    "Dialogue", "loss_measure", "with_losses", "Served", "chat_request", "messages_asked",
 ]  # fmt: skip

@@ -14,14 +14,12 @@ from tunebook.model.parallel import compute_device
 from tunebook.vlm.inputs.images import own_token_inputs, token_inputs
 from tunebook.vlm.inputs.samples import TextSample, position_ids
 from tunebook.vlm.kernels.packing import is_packing
-from tunebook.vlm.parallel.context_parallel import Context, HeadCache, attend_across_ranks, context_of
+from tunebook.vlm.parallel.context_parallel import attend_across_ranks, context_of
 
 ELSEWHERE = -1  # on another rank, under context parallelism
 
 
 def model_inputs(model: PreTrainedModel, samples: Sequence[TextSample], dtype: torch.dtype) -> dict[str, Any]:
-    if context := context_of(model):
-        return spread_inputs(model, context, samples, dtype)
     if is_packing(model):
         return packed_inputs(model, samples, dtype)
     device = compute_device(model)
@@ -36,32 +34,24 @@ def model_inputs(model: PreTrainedModel, samples: Sequence[TextSample], dtype: t
 
 
 def packed_inputs(model: PreTrainedModel, samples: Sequence[TextSample], dtype: torch.dtype) -> dict[str, Any]:
-    positions = torch.cat([sample.positions for sample in samples], dim=1)
-    return token_inputs(model, samples, torch.cat([sample.input_ids for sample in samples])[None], dtype) | {
-        "position_ids": to_device(position_ids(positions[:, None]), compute_device(model)),
-        "segment_lengths": [len(sample.input_ids) for sample in samples],
-        "use_cache": False,
-    }
+    """Under context parallelism, this rank's part."""
+    input_ids, positions = torch.cat([s.input_ids for s in samples]), torch.cat([s.positions for s in samples], dim=1)
+    layout = layout_inputs(model, positions, [len(sample.input_ids) for sample in samples])
+    if not (context := context_of(model)):
+        return token_inputs(model, samples, input_ids[None], dtype) | layout
+    own, padded = context.own_tokens(len(input_ids)), functional.pad(input_ids, (0, context.padding(len(input_ids))))
+    return own_token_inputs(model, samples, padded, dtype, own, context.split_pictures) | layout
 
 
-def spread_inputs(
-    model: PreTrainedModel,
-    context: Context,
-    samples: Sequence[TextSample],
-    dtype: torch.dtype,
-    cache: HeadCache | None = None,
-) -> dict[str, Any]:
-    """This rank's part of `packed_inputs`. The padding is a segment of its own."""
-    lengths = [len(sample.input_ids) for sample in samples]
-    own, padding = context.own_tokens(sum(lengths)), -sum(lengths) % context.group.size()
-    input_ids = functional.pad(torch.cat([sample.input_ids for sample in samples]), (0, padding))
-    positions = functional.pad(torch.cat([sample.positions for sample in samples], dim=1), (0, padding))
-    return own_token_inputs(model, samples, input_ids, dtype, own, context.split_pictures) | {
-        "position_ids": to_device(position_ids(positions[:, None, own.start : own.stop]), compute_device(model)),
-        "segment_lengths": lengths + [padding] * (padding > 0),
-        "across_ranks": partial(attend_across_ranks, context.group, cache),
-        "use_cache": False,
-    }
+def layout_inputs(model: PreTrainedModel, positions: torch.Tensor, lengths: list[int]) -> dict[str, Any]:
+    """For a packed row with these positions [axes, T]. Padding for context parallelism is a segment of its own."""
+    inputs: dict[str, Any] = {"segment_lengths": lengths, "use_cache": False}
+    if context := context_of(model):
+        own, padding = context.own_tokens(sum(lengths)), context.padding(sum(lengths))
+        positions = functional.pad(positions, (0, padding))[:, own.start : own.stop]
+        inputs["segment_lengths"] = lengths + [padding] * (padding > 0)
+        inputs["across_ranks"] = partial(attend_across_ranks, context.group)
+    return inputs | {"position_ids": to_device(position_ids(positions[:, None]), compute_device(model))}
 
 
 def token_rows(model: PreTrainedModel, samples: Sequence[TextSample]) -> torch.Tensor:
@@ -69,6 +59,11 @@ def token_rows(model: PreTrainedModel, samples: Sequence[TextSample]) -> torch.T
     lengths = torch.tensor([len(sample.input_ids) for sample in samples])
     if not is_packing(model):
         return (torch.arange(int(lengths.max())) < lengths[:, None]).flatten().nonzero()[:, 0]
-    rows = torch.arange(int(lengths.sum()))
-    own = context.own_tokens(len(rows)) if (context := context_of(model)) else range(len(rows))
+    return own_rows(model, int(lengths.sum()))
+
+
+def own_rows(model: PreTrainedModel, tokens: int) -> torch.Tensor:
+    """The same for a packed row of so many."""
+    rows = torch.arange(tokens)
+    own = context.own_tokens(tokens) if (context := context_of(model)) else range(tokens)
     return torch.where((own.start <= rows) & (rows < own.stop), rows - own.start, ELSEWHERE)

@@ -39,6 +39,20 @@ def batches_by_length(
         yield from evaluation_batches(selection, config, description, limits)
 
 
+def batches_in_order(
+    dataset: TextDataset,
+    indices: Sequence[int],
+    config: BatchSettings,
+    description: str = "answering",
+    limits: Limits | None = None,
+) -> Iterator[MicroBatch[TextSample]]:
+    if indices:
+        with suppress(AllSkipped):
+            yield from evaluation_batches(
+                Subset(dataset, [*indices], np.ones(len(dataset))), config, description, limits
+            )
+
+
 @dataclass
 class Subset:
     dataset: TextDataset

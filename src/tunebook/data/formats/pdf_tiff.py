@@ -2,7 +2,9 @@
 
 import io
 import math
+import re
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -16,6 +18,7 @@ from tunebook.data.formats.pdf_process import call_pdfium
 POINTS_PER_INCH = 72
 BYTES_PER_PIXEL = 8  # of a drawn page and its copy
 HEADER_BYTES = 1024  # A PDF may have other bytes before its mark.
+MOST_TEXT = 2**15  # characters of a text layer
 TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 SUBFILE_TYPE, THUMBNAIL_OR_MASK = 254, 0b101  # a TIFF tag, and its bits
 
@@ -107,6 +110,16 @@ def draw_pdf_page(file: Path | bytes, number: int | None, dpi: float, most_pixel
         "draw_page", file, (number or 1) - 1, dpi / POINTS_PER_INCH, more_bytes=BYTES_PER_PIXEL * area
     )
     return Image.frombytes("RGB", size, pixels, "raw", mode, stride)
+
+
+def text_layer(media: Path | bytes | DocumentPage) -> str:
+    """Of a PDF's page, as running text. It is empty for any other image, and may be incomplete or wrong."""
+    file, number = (media.file, media.number) if isinstance(media, DocumentPage) else (media, 1)
+    with suppress(BadRow, OSError):  # Drawing it reports any fault.
+        if is_pdf(first_bytes(file)):
+            # PDFium marks a hyphen at the end of a line with one of these.
+            return " ".join(re.sub("[\x02\ufffe]", "", call_pdfium("page_text", file, number - 1, MOST_TEXT)).split())
+    return ""
 
 
 def _pdf_place(file: Path | bytes, number: int | None) -> int:

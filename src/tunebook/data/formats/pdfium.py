@@ -49,6 +49,11 @@ def check_page(file: str | bytes, index: int) -> None:
         _require_all_drawn(pdf, _page_with_fields(pdf, index), index)
 
 
+def page_text(file: str | bytes, index: int, most_characters: int) -> str:
+    with _opened(file) as pdf, closing(pdf[index].get_textpage()) as text:
+        return str(text.get_text_range(count=min(most_characters, text.count_chars())))
+
+
 def draw_page(file: str | bytes, index: int, scale: float) -> tuple[tuple[int, int], bytes, str, int]:
     """The size, the pixels, their mode, and the bytes in a row of them."""
     with _opened(file) as pdf:

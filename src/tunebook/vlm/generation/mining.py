@@ -12,7 +12,6 @@ from typing import Any, Generic, TypeVar
 from tunebook.console import track
 from tunebook.core.errors import BadRow, InputError, log
 from tunebook.core.files import digest, json_line, new_file, require_inside
-from tunebook.core.seeds import derive_seed
 from tunebook.data.fields import Fields
 from tunebook.data.formats.pdf_tiff import DocumentPage
 from tunebook.data.images import Media, media_digest
@@ -26,8 +25,8 @@ from tunebook.results import require_free
 from tunebook.settings.language import PreferenceConfig
 from tunebook.sources.models import Source
 from tunebook.sources.run_files import is_run
-from tunebook.vlm.generation.answers import answers_as_they_come
-from tunebook.vlm.generation.decoding import Generated
+from tunebook.vlm.generation.rows import Generated
+from tunebook.vlm.generation.stream import generate_rows
 from tunebook.vlm.inputs.lengths import with_room_for_answers
 from tunebook.vlm.inputs.samples import TextSample
 from tunebook.vlm.loaded import Loaded
@@ -79,8 +78,7 @@ def mine_pairs(miner: Miner[Any], config: PreferenceConfig, source: Source) -> N
         if unanswered := ranks.on_main(begin):
             loaded = miner.load_model(dataset)
             cache_vision(loaded.model, loaded.dtype, source, [dataset], config, changed=loaded.changed)
-            answer = partial(_answer, miner, loaded, config)
-            for rows in answers_as_they_come(loaded, dataset, unanswered, config, answer):
+            for rows in _answer(miner, loaded, dataset, unanswered, config):
                 for own in work:
                     own.add(rows)
         ranks.on_main(lambda: work[0].finish())
@@ -100,13 +98,15 @@ def _keys(dataset: Any, config: PreferenceConfig, source: Source) -> dict[int, s
     return {index: digest(basis, index, dataset.identify(index)[1]) for index in indices}
 
 
-def _answer(miner: Miner[Any], loaded: Loaded, config: PreferenceConfig, samples: list[TextSample]) -> list[Row]:
-    """The likeliest output comes first. The vision encoder has run, once for all draws."""
-    temperature = config.temperature or 1.0
-    draws = [config.with_sampling(temperature, seed=derive_seed(config.seed, n)) for n in range(config.draws)]
-    generate = partial(miner.generate, loaded.model, samples, loaded.dtype, max_new_tokens=config.max_new_tokens)
-    by_sample = zip(*(generate(sampling=sampling) for sampling in (None, *draws)), strict=True)
-    return [{"outputs": [(miner.decode(each.tokens), each.stopped) for each in own]} for own in by_sample]
+def _answer(
+    miner: Miner[Any], loaded: Loaded, dataset: Any, indices: list[int], config: PreferenceConfig
+) -> Iterator[dict[int, Row]]:
+    def describe(_sample: TextSample, outputs: list[Generated]) -> Row:
+        return {"outputs": [(miner.decode(each.tokens), each.stopped) for each in outputs]}
+
+    sampling = config.with_sampling(config.temperature or 1.0)
+    generator = partial(miner.generate, max_new_tokens=config.max_new_tokens, sampling=sampling, likeliest_first=True)
+    return generate_rows(loaded, dataset, indices, config, generator, describe, draws=1 + config.draws)
 
 
 @dataclass

@@ -33,6 +33,12 @@ class TextSample(Sample):
 MakeDummy = Callable[[frozenset[str]], TextSample]
 
 
+def prompt_of(sample: TextSample) -> TextSample:
+    """For a pass that scores nothing."""
+    length = sample.prompt_length
+    return replace(sample, input_ids=sample.input_ids[:length], positions=sample.positions[:, :length])
+
+
 def paired(chosen: TextSample, rejected: TextSample, *, training: bool) -> TextSample:
     """One sample, so that both answers reach the same forward pass. Each pair weighs the same in training."""
     notes = dict.fromkeys(chosen.notes + rejected.notes)

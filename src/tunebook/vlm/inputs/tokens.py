@@ -44,6 +44,10 @@ class TextEncoder:
         backend.no_padding()
         return [token for piece in text.split(BREAK) for token in backend.encode(piece, add_special_tokens=False).ids]
 
+    def encode_any(self, text: str) -> list[int]:
+        """Text from anywhere, for a guess."""
+        return self.encode(self.shield(text.replace(BREAK, "")))
+
     def decode(self, tokens: Sequence[int]) -> str:
         """Special tokens stay: some models' markup is made of them."""
         return str(self._tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=False))

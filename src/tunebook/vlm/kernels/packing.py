@@ -4,7 +4,8 @@ After `enable_packing`, a forward pass with `segment_lengths=[...]` attends with
 argument the model behaves as before. Its own mask is not used, so the self-check rules out models with a window.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -39,7 +40,7 @@ def is_packing(model: nn.Module) -> bool:
 
 
 def use_segment_attention(backbone: Any, name: str, attend: Callable[..., torch.Tensor]) -> None:
-    """Packed samples go to `attend`, which is called as `sdpa_by_segment` is. Decoding goes to SDPA."""
+    """Packed samples go to `attend`, which is called as `sdpa_by_segment` is. Any other input goes to SDPA."""
 
     def choose(
         module: nn.Module,
@@ -49,16 +50,32 @@ def use_segment_attention(backbone: Any, name: str, attend: Callable[..., torch.
         attention_mask: torch.Tensor | None,
         segment_lengths: list[int] | None = None,
         across_ranks: Callable[..., torch.Tensor] | None = None,
+        through_cache: Callable[..., torch.Tensor] | None = None,
         **kwargs: Any,
     ) -> tuple[torch.Tensor, None]:
         if segment_lengths is None:
             return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-        whole = partial(across_ranks, attend) if across_ranks else attend
+        own = partial(through_cache, attend) if through_cache else attend
+        whole = partial(across_ranks, own) if across_ranks else own
         return whole(module, query, key, value, segment_lengths, **kwargs), None
 
     AttentionInterface.register(name, choose)
     AttentionMaskInterface.register(name, sdpa_mask)
     backbone.config._attn_implementation = name
+
+
+@contextmanager
+def segment_attention(model: nn.Module) -> Iterator[None]:
+    """For passes with `through_cache`, which transformers' flash attention does not take."""
+    backbone: Any = language_backbone(model)
+    if "flash" not in (implementation := backbone.config._attn_implementation):
+        yield
+        return
+    use_segment_attention(backbone, SDPA_BY_SEGMENT, sdpa_by_segment)
+    try:
+        yield
+    finally:
+        backbone.config._attn_implementation = implementation
 
 
 class _PackedForward:

@@ -125,9 +125,10 @@ def enable_chunked_loss(model: PreTrainedModel) -> None:
     def forward(self: PreTrainedModel, *args: Any, scoring: Any = None, **inputs: Any) -> Any:
         if scoring is None:
             return stock_forward(self, *args, **inputs)
-        rows, targets, weights = scoring
-        hidden = self.base_model(**inputs, needed_rows=rows)[0]
-        return self.get_output_embeddings()(hidden.flatten(0, 1)[rows], targets, weights)
+        rows, targets, weights, logit_rows = scoring
+        needed = rows if logit_rows is None else torch.cat([rows, logit_rows])
+        hidden, head = self.base_model(**inputs, needed_rows=needed)[0].flatten(0, 1), self.get_output_embeddings()
+        return head(hidden[rows], targets, weights), None if logit_rows is None else head(hidden[logit_rows])
 
     if type(head) is nn.Linear and head.bias is None:
         head.__class__ = _ChunkedHead
@@ -137,7 +138,7 @@ def enable_chunked_loss(model: PreTrainedModel) -> None:
 
 def token_log_probabilities(loaded: Loaded, samples: Sequence[TextSample]) -> torch.Tensor:
     """One fp32 value for each supervised token, sample after sample. Every rank must call this."""
-    return _score(loaded.model, samples, loaded.dtype, weights=None)
+    return _score(loaded.model, samples, model_inputs(loaded.model, samples, loaded.dtype), weights=None)[0]
 
 
 def next_token_loss(model: PreTrainedModel, samples: Sequence[TextSample], dtype: torch.dtype) -> torch.Tensor:
@@ -145,45 +146,58 @@ def next_token_loss(model: PreTrainedModel, samples: Sequence[TextSample], dtype
 
     A sample's tokens weigh `sample.count` together: one each, or one in all.
     """
+    return loss_and_logits(model, samples, model_inputs(model, samples, dtype))[0]
+
+
+def loss_and_logits(
+    model: PreTrainedModel, samples: Sequence[TextSample], inputs: dict[str, Any], logit_rows: Any = None
+) -> tuple[torch.Tensor, Any]:
+    """`next_token_loss`, and from the same pass the logits at these of a packed row's own tokens."""
     counts = [int(sample.supervised.sum()) for sample in samples]
-    weights = [torch.full((n,), sample.count / max(1, n)) for sample, n in zip(samples, counts, strict=True)]
-    loss, parts = _score(model, samples, dtype, to_device(torch.cat(weights), compute_device(model)))
+    weights = torch.cat([torch.full((n,), each.count / max(1, n)) for each, n in zip(samples, counts, strict=True)])
+    (loss, parts), logits = _score(model, samples, inputs, to_device(weights, compute_device(model)), logit_rows)
     note_losses(samples, torch.stack([own.sum() for own in parts.split(counts)]))
-    return loss
+    return loss, logits
 
 
 def _score(
-    model: PreTrainedModel, samples: Sequence[TextSample], dtype: torch.dtype, weights: torch.Tensor | None
-) -> Any:
-    """The log-probabilities; or given `weights`, the loss and each token's part of it."""
+    model: PreTrainedModel,
+    samples: Sequence[TextSample],
+    inputs: dict[str, Any],
+    weights: torch.Tensor | None,
+    logit_rows: torch.Tensor | None = None,
+) -> tuple[Any, torch.Tensor | None]:
+    """The log-probabilities; or given `weights`, the loss and each token's part of it. And any logits."""
     device, supervised = compute_device(model), torch.cat([sample.supervised for sample in samples])
     # A sample's first token is never supervised, so the row before a target is in the same sample.
     rows = token_rows(model, samples)[supervised.roll(-1)]
     targets = torch.cat([sample.input_ids for sample in samples])[supervised]
     own = (rows != ELSEWHERE).nonzero()[:, 0]
     own_rows, own_targets, places = (to_device(each, device) for each in (rows[own], targets[own], own))
-    inputs, own_weights = model_inputs(model, samples, dtype), None if weights is None else weights[places]
-    result = _score_rows(model, inputs, own_rows, own_targets, own_weights)
+    scoring = own_rows, own_targets, None if weights is None else weights[places], logit_rows
+    is_chunked = isinstance(model.get_output_embeddings(), _ChunkedHead)
+    result, logits = model(**inputs, scoring=scoring) if is_chunked else _score_whole_logits(model, inputs, *scoring)
     if not (context := context_of(model)):
-        return result
+        return result, logits
     if weights is None:
-        return context.join(result, places, len(rows))
-    return Sum.apply(result[0], context.group), context.join(result[1].detach(), places, len(rows))
+        return context.join(result, places, len(rows)), logits
+    return (Sum.apply(result[0], context.group), context.join(result[1].detach(), places, len(rows))), logits
 
 
-def _score_rows(
+def _score_whole_logits(
     model: PreTrainedModel,
     inputs: dict[str, Any],
     rows: torch.Tensor,
     targets: torch.Tensor,
     weights: torch.Tensor | None,
-) -> Any:
-    if isinstance(model.get_output_embeddings(), _ChunkedHead):
-        return model(**inputs, scoring=(rows, targets, weights))
-
-    shape = inputs["input_ids"].shape
+    logit_rows: torch.Tensor | None,
+) -> tuple[Any, torch.Tensor | None]:
+    shape, further = inputs["input_ids"].shape, None
+    rows = rows if logit_rows is None else torch.cat([rows, logit_rows])
     if shape[0] > 1:  # Indices would apply to each sample alike.
         rows = rows.new_zeros(shape.numel(), dtype=torch.bool).index_fill(0, rows, True).view(shape)
     logits = model(**inputs, logits_to_keep=rows).logits.flatten(0, -2).float()
+    if logit_rows is not None:
+        logits, further = logits[: len(targets)], logits[len(targets) :].clone()
     losses = functional.cross_entropy(logits, targets, reduction="none")
-    return -losses if weights is None else ((losses * weights).sum(), losses * weights)
+    return -losses if weights is None else ((losses * weights).sum(), losses * weights), further

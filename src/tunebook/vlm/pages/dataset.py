@@ -18,3 +18,12 @@ class PageDataset(TextDataset, Protocol):
 
     def decode(self, tokens: list[int]) -> str:
         """An output, with its markup."""
+
+    def encode(self, text: str) -> list[int]:
+        """Any text, as an output would spell it."""
+
+    def request(self, index: int) -> dict[str, Any]:
+        """For --server; see `chat_request`."""
+
+    def answer_in(self, reply: str) -> str:
+        """What `decode` would keep of a server's text."""

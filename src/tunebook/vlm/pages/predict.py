@@ -15,12 +15,12 @@ from tunebook.hardware import ranks
 from tunebook.journal import Journal
 from tunebook.settings.pages import PageConfig
 from tunebook.sources.models import Source
-from tunebook.vlm.generation.answers import answers_as_they_come
-from tunebook.vlm.inputs.samples import TextSample
+from tunebook.vlm.generation.stream import generate_rows
 from tunebook.vlm.loaded import Loaded
 from tunebook.vlm.pages.dataset import PageDataset
-from tunebook.vlm.pages.reading import PageReader, warn_of_faults
+from tunebook.vlm.pages.reading import PageReader, describe_replies, warn_of_faults
 from tunebook.vlm.pages.rows import PageFormat, for_inbox
+from tunebook.vlm.remote.served import Served
 
 SHOWN = 5
 
@@ -28,7 +28,7 @@ SHOWN = 5
 def predict_pages(
     form: PageFormat, load_model: Callable[[], Loaded], dataset: PageDataset, source: Source, config: PageConfig
 ) -> None:
-    """The model is loaded only if a page is still unread. Every rank must call this."""
+    """The model is loaded, or --server asked, only if a page is still unread. Every rank must call this."""
     needs_all, config = config.on_bad_row == "stop", for_inbox(config)
     records, folder = dataset.records, config.output_folder()
     with ExitStack() as stack:
@@ -38,18 +38,15 @@ def predict_pages(
             results.append(_Results(stack.enter_context(Journal(folder)), dataset, source, config, form))
             return results[0].unread()
 
+        model = None
         if unread := ranks.on_main(begin):
-            loaded = load_model()
-            reader = PageReader(dataset.decode, config, config)
-            limits = {"stop_tokens": dataset.stop_tokens, "max_new_tokens": config.max_new_tokens}
-
-            def read(samples: list[TextSample]) -> list[dict[str, Any]]:
-                return [*map(reader.describe, reader(loaded.model, samples, loaded.dtype, **limits))]
-
-            for rows in answers_as_they_come(loaded, dataset, unread, config, read):
+            model = Served(config) if config.server else load_model()
+            for rows in _read(model, dataset, unread, config):
                 for own in results:
                     own.add(rows)
         problems, cut = ranks.on_main(lambda: (results[0].finish(), results[0].cut))
+    if isinstance(model, Served):
+        model.require_all_answered()
     faults = []
     if problems and (needs_all or len(problems) >= len(records) + len(records.problems)):
         faults += [f"{len(problems)} input(s) were left out:", *problems]
@@ -58,6 +55,16 @@ def predict_pages(
         faults += [f"{len(cut)} page(s) were cut off at {limit}, and are marked so. Raise that for {first_few(cut)}"]
     if faults:
         raise Incomplete("\n".join(faults))
+
+
+def _read(
+    model: Loaded | Served, dataset: PageDataset, indices: list[int], config: PageConfig
+) -> Iterator[dict[int, dict[str, Any]]]:
+    if isinstance(model, Served):
+        answered = model.replies(dataset, indices, loops=loops if config.retry_loops else None)
+        return ({index: describe_replies(dataset, replies)} for index, replies in answered)
+    generator = (reader := PageReader(dataset.decode, config)).generator(dataset, config)
+    return generate_rows(model, dataset, indices, config, generator, lambda _, outputs: reader.describe(outputs[0]))
 
 
 class _Results:

@@ -1,62 +1,48 @@
 """Reads pages by generation. One that loops is stopped early, and read again with a ban on repetition."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import torch
-from transformers import NoRepeatNGramLogitsProcessor, PreTrainedModel
-
 from tunebook.core.errors import first_few, log
+from tunebook.data.formats.pdf_tiff import text_layer
 from tunebook.documents import LONGEST_LOOP_UNIT, LOOP_REPEATS, loops
-from tunebook.hardware import ranks
 from tunebook.settings.language import SamplingSettings
 from tunebook.settings.pages import PageConfig
-from tunebook.vlm.generation.decoding import Generated, generate
-from tunebook.vlm.inputs.samples import STAND_IN, TextSample
+from tunebook.vlm.generation.ban import Ban
+from tunebook.vlm.generation.decoding import generate
+from tunebook.vlm.generation.rows import Generated, SecondTry
+from tunebook.vlm.inputs.samples import TextSample
+from tunebook.vlm.pages.dataset import PageDataset
+from tunebook.vlm.remote.served import Replies
 
 # Pages have true repeats too, such as empty cells, so a loop must go on for long: this, or a quarter of the cap.
 STUCK_TOKENS, TOKENS_BETWEEN_CHECKS = 512, 16
-
-
-@dataclass(frozen=True)
-class Reading(Generated):
-    first_try: Generated | None = None  # if that looped
+LOOK_BACK = 90  # tokens, as in DeepSeek's serving scripts
+CELL_MARKS = ("<td>", "</td>", "<fcel>", "<ecel>", "<lcel>", "<ucel>", "<xcel>")  # of HTML and of DocTags
 
 
 @dataclass(frozen=True)
 class PageReader:
-    """Is called as `generate` is."""
-
     decode: Callable[[list[int]], str]
     config: PageConfig
-    sampling: SamplingSettings | None = None
 
-    def __call__(
-        self, model: PreTrainedModel, samples: Sequence[TextSample], dtype: torch.dtype, **options: Any
-    ) -> list[Reading]:
-        def read(chosen: Sequence[TextSample], ngram_size: int, *, watched: bool = False) -> list[Generated]:
-            ban = NoRepeatNGramLogitsProcessor(ngram_size) if ngram_size else None
-            options.update(score_filter=ban, sampling=self.sampling, watch=self.is_stuck if watched else None)
-            return generate(model, chosen, dtype, **options)
-
-        may_retry = self.config.retry_loops and not self.config.no_repeat_ngram_size
-        first = read(samples, self.config.no_repeat_ngram_size, watched=may_retry)
-        looped = [may_retry and not each.stopped and loops(self.decode(each.tokens)) for each in first]
-        if not any(ranks.gather(any(looped))):
-            return [Reading(**vars(output)) for output in first]
-        # The batch stays whole, so that all ranks take the same branches. A dummy sample leaves it after one token.
-        again = [
-            each if wanted else replace(each, index=STAND_IN) for each, wanted in zip(samples, looped, strict=True)
-        ]
-        return [
-            Reading(**vars(second), first_try=output) if wanted else Reading(**vars(output))
-            for output, second, wanted in zip(first, read(again, self.config.retry_ngram_size), looped, strict=True)
-        ]
+    def generator(self, dataset: PageDataset, sampling: SamplingSettings | None) -> partial[list[Generated]]:
+        """`generate`, with the options for these pages."""
+        cells = frozenset(tokens[0] for mark in CELL_MARKS if len(tokens := dataset.encode(mark)) == 1)
+        options: dict[str, Any] = {"sampling": sampling, "hint": partial(_text_layer, dataset)}
+        if size := self.config.no_repeat_ngram_size:
+            options["ban"] = Ban(size, max(LOOK_BACK, 2 * size), cells)
+        elif self.config.retry_loops:
+            options |= {"watch": self.is_stuck, "retry": partial(self._ban_for_retry, cells)}
+        return partial(generate, stop_tokens=dataset.stop_tokens, max_new_tokens=self.config.max_new_tokens, **options)
 
     def is_stuck(self, _sample: TextSample, tokens: list[int]) -> bool:
-        if len(tokens) % TOKENS_BETWEEN_CHECKS:
-            return False
+        return not len(tokens) % TOKENS_BETWEEN_CHECKS and bool(self._loop_unit(tokens)) and loops(self.decode(tokens))
+
+    def _loop_unit(self, tokens: list[int]) -> list[int]:
+        """The tokens that their end has long repeated, if any."""
         for unit in range(1, min(LONGEST_LOOP_UNIT, len(tokens) // LOOP_REPEATS) + 1):
             length = max(min(STUCK_TOKENS, self.config.max_new_tokens // 4), LOOP_REPEATS * unit)
             if (
@@ -64,27 +50,47 @@ class PageReader:
                 and len(tail := tokens[-length:]) == length
                 and tail[unit:] == tail[:-unit]
             ):
-                return loops(self.decode(tokens))
-        return False
+                return tokens[-unit:]
+        return []
+
+    def _ban_for_retry(self, cells: frozenset[int], tokens: list[int]) -> Ban | None:
+        """It looks back far enough to see this loop, and spares table cells unless the loop is made of them."""
+        if not loops(self.decode(tokens)):
+            return None
+        unit, size = self._loop_unit(tokens), self.config.retry_ngram_size
+        window = max(LOOK_BACK, size + (len(unit) or LONGEST_LOOP_UNIT))
+        return Ban(size, window, frozenset() if unit and cells.issuperset(unit) else cells)
 
     def describe(self, output: Generated, reference: str | None = None) -> dict[str, Any]:
-        """`loops` is of either try, so that a second one does not hide how often the model loops."""
-        first_try = output.first_try if isinstance(output, Reading) else None
-        texts = [self.decode(each.tokens) for each in (output, first_try) if each]
-        return {
-            "prediction": texts[0],
-            "reference": reference,
-            "loops": any(loops(text, reference or "") for text in texts),
-            "retried": first_try is not None,
-            "reached_cap": not output.stopped,
-            "confidence": output.confidence,
-        }
+        tries = [output.first_try, output] if isinstance(output, SecondTry) else [output]
+        row = _describe([self.decode(each.tokens) for each in tries], output.stopped, reference)
+        return row | {"confidence": output.confidence}
+
+
+def describe_replies(dataset: PageDataset, replies: Replies, reference: str | None = None) -> dict[str, Any]:
+    return _describe([dataset.answer_in(reply.text) for reply in replies], replies[-1].stopped, reference)
+
+
+def _describe(tries: Sequence[str], stopped: bool, reference: str | None) -> dict[str, Any]:
+    """`loops` is of either try, so that a second one does not hide how often the model loops."""
+    return {
+        "prediction": tries[-1],
+        "reference": reference,
+        "loops": any(loops(text, reference or "") for text in tries),
+        "retried": len(tries) > 1,
+        "reached_cap": not stopped,
+    }
+
+
+def _text_layer(dataset: PageDataset, sample: TextSample) -> list[int]:
+    page = dataset.records[sample.index]
+    return [] if page.cut else [token for image in page.images for token in dataset.encode(text_layer(image))]
 
 
 def warn_of_faults(retried: list[str], capped: list[str], config: PageConfig) -> None:
     """Takes the pages' ids."""
     if retried:
-        log.warning("%d page(s) looped, and were read again with a ban: %s", len(retried), first_few(retried, 3))
+        log.warning("%d page(s) looped, and were read again: %s", len(retried), first_few(retried, 3))
     if capped:
         limit = config.max_new_tokens
         log.warning("%d output(s) were cut at --max-new-tokens %d: %s", len(capped), limit, first_few(capped, 3))

@@ -1,27 +1,28 @@
 """Reads pages and scores the result."""
 
 import io
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from PIL import Image
 from rapidfuzz.distance import Levenshtein
 
 from tunebook.core.errors import log
-from tunebook.documents import compare_page, page_measures, page_scores
+from tunebook.documents import compare_page, loops, page_measures, page_scores
 from tunebook.settings.pages import PageConfig
-from tunebook.training import Evaluation, Example, Measure, Subject, gather_subjects
-from tunebook.vlm.generation.answers import generate_and_score
-from tunebook.vlm.generation.decoding import Generated
-from tunebook.vlm.inputs.samples import TextSample
+from tunebook.training import Evaluation, Example, Subject, gather_subjects
+from tunebook.vlm.generation.answers import generate_and_score, loss_measure, with_losses
 from tunebook.vlm.loaded import Loaded
 from tunebook.vlm.pages.dataset import PageDataset
-from tunebook.vlm.pages.reading import PageReader, warn_of_faults
+from tunebook.vlm.pages.reading import PageReader, describe_replies, warn_of_faults
 from tunebook.vlm.pages.rows import Page, PageFormat, normalisation
+from tunebook.vlm.remote.served import Served
 
 
 def evaluate_pages(
     form: PageFormat,
-    loaded: Loaded,
+    loaded: Loaded | Served,
     dataset: PageDataset,
     config: PageConfig,
     *,
@@ -30,26 +31,33 @@ def evaluate_pages(
 ) -> Evaluation:
     """Every rank must call this."""
     normalise = normalisation(config)
-    reader = PageReader(dataset.decode, config, None if scored else config)
 
     def compared(row: dict[str, Any]) -> tuple[str, str]:
         convert = str if form.scores_markup else form.without_markup
         return convert(row["prediction"]), convert(row["reference"] or "")
 
-    def describe(sample: TextSample, output: Generated) -> dict[str, Any]:
-        row = {"id": dataset.records.id(sample.index), **reader.describe(output, dataset.records[sample.index].text)}
+    def row_of(index: int, describe: Callable[[str | None], dict[str, Any]]) -> dict[str, Any]:
+        row = {"id": dataset.records.id(index), **describe(dataset.records[index].text)}
         return row | (compare_page(*compared(row), normalise, form.without_markup) if scored else {})
 
-    rows, losses = generate_and_score(
-        loaded,
-        dataset,
-        config,
-        describe,
-        stop_tokens=dataset.stop_tokens,
-        scored=scored,
-        most_generated=most_generated,
-        generator=reader,
-    )
+    losses: dict[str, float] = {}
+    if isinstance(loaded, Served):
+        answered = loaded.all_replies(dataset, greedy=scored, loops=loops if config.retry_loops else None)
+        rows = {
+            index: row_of(index, partial(describe_replies, dataset, replies)) for index, replies in answered.items()
+        }
+    else:
+        reader = PageReader(dataset.decode, config)
+        rows, losses = generate_and_score(
+            loaded,
+            dataset,
+            config,
+            lambda sample, output: row_of(sample.index, partial(reader.describe, output)),
+            stop_tokens=dataset.stop_tokens,
+            scored=scored,
+            most_generated=most_generated,
+            generator=reader.generator(dataset, None if scored else config),
+        )
     by_source = dataset.sources.scores(rows, page_scores if scored else lambda _: {})
     indices, predictions = list(rows), list(rows.values())
     retried, capped = ([row["id"] for row in predictions if row[fault]] for fault in ("retried", "reached_cap"))
@@ -63,13 +71,12 @@ def evaluate_pages(
         _example(n, dataset.records[indices[n]], predictions[n], compared(predictions[n]), config)
         for n in wrong[: Example.SHOWN]
     ]
-    loss = Measure([row["loss"] for row in predictions], [row["loss_tokens"] for row in predictions], True)
     return Evaluation(
-        {"loss": losses["loss"]} | page_scores(predictions) | losses | by_source,
+        with_losses(page_scores(predictions), losses) | by_source,
         predictions,
         {"normalisation.json": vars(normalise)},
         worst,
-        measures=page_measures(predictions) | ({"loss": loss} if most_generated is None else {}),
+        measures=page_measures(predictions) | (loss_measure(predictions) if most_generated is None else {}),
         rules=vars(normalise),
         subjects=gather_subjects(indices, lambda index: _subject(dataset.records[index])),
     )

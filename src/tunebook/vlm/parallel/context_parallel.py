@@ -5,20 +5,16 @@ attend, and trade back, as DeepSpeed-Ulysses does.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from tunebook.model.runtime import runtime_of
 from tunebook.vlm.inputs.images import SplitImages
 from tunebook.vlm.parallel.collectives import Exchange, Sum
-
-# For generation, by attention layer and then by sample: the keys and values [1, own heads, T, D] so far.
-HeadCache = dict[nn.Module, list[tuple[torch.Tensor, torch.Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -34,6 +30,9 @@ class Context:
         share = math.ceil(count / self.group.size())
         return range(self.rank * share, (self.rank + 1) * share)
 
+    def padding(self, count: int) -> int:
+        return -count % self.group.size()
+
     def join(self, values: torch.Tensor, places: torch.Tensor, count: int) -> torch.Tensor:
         """On every rank, `count` values, of which this rank has those at `places`."""
         total: torch.Tensor = Sum.apply(
@@ -48,7 +47,6 @@ def context_of(model: nn.Module) -> Context | None:
 
 def attend_across_ranks(
     group: Any,
-    cache: HeadCache | None,
     attend: Callable[..., torch.Tensor],
     module: nn.Module,
     query: torch.Tensor,
@@ -70,27 +68,5 @@ def attend_across_ranks(
         return trade(states[0].unflatten(0, (size, -1)).transpose(1, 2).flatten(0, 1)).transpose(0, 1)[None]
 
     query, key, value = map(own_heads, (query, key, value))
-    if cache is not None and module in cache:
-        output = _attend_to_cache(cache[module], module, query, key, value, **kwargs)
-    else:
-        output = attend(module, query, key, value, lengths, **kwargs)
-        if cache is not None:
-            cache[module] = [*zip(key.split(lengths, dim=2), value.split(lengths, dim=2), strict=True)]
+    output = attend(module, query, key, value, lengths, **kwargs)
     return trade(output[0]).unflatten(0, (size, own)).transpose(0, 1).flatten(1, 2)[None]
-
-
-def _attend_to_cache(
-    cached: list[Any], module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **kwargs: Any
-) -> torch.Tensor:
-    """The row has one new token for each cached sample, and then padding."""
-    output = torch.zeros_like(query.transpose(1, 2))
-    for number, (keys, values) in enumerate(cached):
-        token = slice(number, number + 1)
-        cached[number] = torch.cat([keys, key[:, :, token]], dim=2), torch.cat([values, value[:, :, token]], dim=2)
-        output[:, token] = sdpa_attention_forward(module, query[:, :, token], *cached[number], None, **kwargs)[0]
-    return output
-
-
-def keep_samples(cache: HeadCache, numbers: Sequence[int]) -> None:
-    for layer, samples in cache.items():
-        cache[layer] = [samples[number] for number in numbers]

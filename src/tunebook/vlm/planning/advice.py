@@ -64,7 +64,8 @@ def _exact_changes(planner: Planner, config: LanguageConfig, devices: Devices) -
     """From the one that costs the least time to the one that costs the most."""
     yield {}
     yield OPEN_MESH
-    yield from ({"eval_batch_size": size} for size in _halves(config.eval_batch_size, 1))
+    if config.eval_batch_size or not planner.job.paths.packing:  # Otherwise the cache takes only what is free.
+        yield from ({"eval_batch_size": size} for size in _halves(config.planned_rows, 1))
     if devices.host_memory and planner.job.training:
         yield {"save_mode": "sync"}
         yield {"num_workers": min(1, config.num_workers if config.num_workers is not None else 1)}

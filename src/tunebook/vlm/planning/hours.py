@@ -65,7 +65,7 @@ def estimate_hours(work: Work, config: LanguageConfig, devices: Devices, dtype: 
         seconds += (first + earlier * later) * work.held_out / config.global_batch_size
         answers = work.held_out + earlier * len(range(work.held_out)[: config.eval_generate])
         lengths = np.minimum(ANSWER_LENGTHS * work.answer_tokens, config.max_new_tokens)
-        batches = answers / (config.eval_batch_size * config.data_ranks(devices.count))
+        batches = answers / (config.planned_rows * config.data_ranks(devices.count))
         token = _token_seconds(work, config, dtype, on_cpu) + work.token["received"] / (links * 1e9)
         seconds += batches * lengths * token
         assumed.append(
@@ -82,7 +82,7 @@ def _token_seconds(work: Work, config: LanguageConfig, dtype: torch.dtype, on_cp
     if not on_cpu:
         return work.layers * MS_PER_LAYER / 1000
     # It waits for its weights, which the rows share at best.
-    read = work.token["flops"] / 2 * dtype.itemsize / np.array([config.eval_batch_size, 1])
+    read = work.token["flops"] / 2 * dtype.itemsize / np.array([config.planned_rows, 1])
     return read / (GB_PER_S_OF_HOST_MEMORY * 1e9)
 
 

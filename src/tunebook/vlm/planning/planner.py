@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -114,12 +115,13 @@ class Planner:
 
     def evaluation_peak(self, config: LanguageConfig, mesh: Mesh) -> int:
         weights, tracer = self.model(config)
+        is_padded = not self.job.paths.packing or config.attn_impl == "eager"
         peaks = [
             self._once(
-                (id(tracer), mesh, "evaluation", *map(id, samples)),
-                lambda samples=samples: tracer.evaluation_peak(mesh, samples, config.max_new_tokens),  # type: ignore[misc]
+                (id(tracer), mesh, "evaluation", rows, *map(id, samples)),
+                partial(tracer.evaluation_peak, mesh, samples, config.max_new_tokens, rows),
             )
-            for samples in self.workload.evaluation_batches(config)
+            for samples, rows in self.workload.evaluation_batches(config, padded=is_padded)
         ]
         return max(peaks) + self._untraced(weights, mesh) if peaks else 0
 

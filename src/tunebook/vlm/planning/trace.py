@@ -3,6 +3,7 @@
 Routing depends on the weights, so it is taken to be even.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,7 +28,10 @@ from tunebook.training.evaluation_pass import evaluating
 from tunebook.vlm.building.meta_model import patch_model
 from tunebook.vlm.building.parts import Parts
 from tunebook.vlm.building.self_check import CPU, FastPaths
+from tunebook.vlm.generation.cached_passes import run_prompts, takes_slots
 from tunebook.vlm.generation.decoding import generate
+from tunebook.vlm.generation.engine import PROMPT_ROOM
+from tunebook.vlm.generation.slots import SlotCache
 from tunebook.vlm.inputs.images import enable_images, encode_images
 from tunebook.vlm.inputs.samples import TextSample, both_answers
 from tunebook.vlm.kernels.last_layer import recompute_all_but_last
@@ -86,8 +90,11 @@ class Tracer:
         first = int(images.argmax())
         return [first] if scored[first] >= NEARLY_ALL * scored.max() else [first, int(scored.argmax())]
 
-    def evaluation_peak(self, mesh: Mesh, samples: list[TextSample], new_tokens: int) -> int:
-        """Of the loss and the generation. The cache goes on growing as it does from the second token to the third."""
+    def evaluation_peak(self, mesh: Mesh, samples: list[TextSample], new_tokens: int, rows: int) -> int:
+        """Of the loss and the generation, with a cache for so many rows.
+
+        A padded batch's cache goes on growing as it does from the second token to the third.
+        """
         with self._tracing(mesh, False, self._busiest_in_context(mesh, samples)[0]) as (model, tally):
             samples, memory, marks = _with_fake_media(samples), tally.memory, []
 
@@ -98,6 +105,11 @@ class Tracer:
             memory.start_from_here()
             with evaluating(model, self.dtype):
                 samples = with_features(Loaded(model, self.dtype, None, set()), samples)
+                if takes_slots(model):
+                    longest = max(sample.prompt_length for sample in samples)
+                    cache = SlotCache(rows, math.ceil(PROMPT_ROOM * longest) + new_tokens)
+                    run_prompts(model, samples, self.dtype, cache, {n: n for n in range(len(samples))}, scored=True)
+                    return memory.peak.total()
                 next_token_loss(model, samples, self.dtype)
                 _generate(model, samples, self.dtype, 3, mark)
         (_, until_first), (second, _), (third, in_third) = marks
@@ -157,11 +169,12 @@ def _vision_trains(model: PreTrainedModel, samples: list[TextSample], dtype: tor
 def _generate(
     model: PreTrainedModel, samples: list[TextSample], dtype: torch.dtype, tokens: int, after_each: Callable[[], None]
 ) -> None:
-    def real_scores(_written: torch.Tensor, _scores: torch.Tensor) -> torch.Tensor:
+    def noting(_written: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         after_each()
-        return torch.zeros(len(samples), 1, dtype=torch.long)  # With these, no row stops.
+        return scores
 
-    generate(model, samples, dtype, stop_tokens=[1], max_new_tokens=tokens, score_filter=real_scores)
+    # A fake token reads as 0, so no row stops.
+    generate(model, samples, dtype, stop_tokens=[1], max_new_tokens=tokens, score_filter=noting)
 
 
 def _representatives(micro_batches: Sequence[list[TextSample]]) -> Iterator[tuple[list[TextSample], float]]:

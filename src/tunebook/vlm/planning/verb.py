@@ -163,7 +163,7 @@ def _cost_plan(tracer: Tracer, config: LanguageConfig, mesh: Mesh, dataset: Text
     batches = Batches(dataset, one_step, limits=limits, planned_ranks=mesh.world_size)
     (batch,) = batches.after(0)
     micro_batches = [with_stand_in(micro_batch, dataset.stand_in) for micro_batch in batch.micro_batches]
-    step, token = tracer.costs(mesh, micro_batches, recompute=config.recompute, rows=config.eval_batch_size)
+    step, token = tracer.costs(mesh, micro_batches, recompute=config.recompute, rows=config.planned_rows)
 
     received = {name: step[name] for name in COLLECTIVES}
     per_step = {name: step[name] for name in ("flops", "needed_flops")} | {"received_bytes": sum(received.values())}
@@ -173,7 +173,7 @@ def _cost_plan(tracer: Tracer, config: LanguageConfig, mesh: Mesh, dataset: Text
         ("of which needed", f"{step['needed_flops'] / 1e12:,.3f} TFLOP"),
         ("received in a step", f"{per_step['received_bytes'] / 1e9:,.3f} GB"),
         *((f"of which by {name}", f"{size / 1e9:,.3f} GB") for name, size in received.items() if size),
-        (f"received for a generated token, in {config.eval_batch_size} row(s)", f"{per_token / 1e9:,.3f} GB"),
+        (f"received for a generated token, in {config.planned_rows} row(s)", f"{per_token / 1e9:,.3f} GB"),
     ]
     title = f"per rank, with {batch.tokens:,} tokens in {len(micro_batches)} micro-batch(es)"
     log.info("%s", format_table((title, ""), rows))

@@ -17,6 +17,7 @@ from tunebook.data.sampling import Limits, assign_to_ranks, pack
 from tunebook.hardware import ranks
 from tunebook.settings.language import LanguageConfig, PreferenceSettings
 from tunebook.vlm.building.parts import Parts
+from tunebook.vlm.generation.stream import prompts_at_once
 from tunebook.vlm.inputs.samples import TextSample, join_media, paired
 from tunebook.vlm.passes import TextDataset
 
@@ -54,9 +55,13 @@ class Workload:
         accumulates = any(len(each) > 1 for each in by_lot)
         return _heaviest([micro_batch for each in by_lot for micro_batch in each], padded), accumulates
 
-    def evaluation_batches(self, config: LanguageConfig) -> list[list[TextSample]]:
-        limits = Limits(config.eval_batch_size, config.eval_batch_tokens)
-        return _heaviest([batch for group in self.held_out for batch in _packed(group, limits, True)], True)
+    def evaluation_batches(self, config: LanguageConfig, *, padded: bool) -> list[tuple[list[TextSample], int]]:
+        """The heaviest ones, each with the rows in the cache. Unless a flag says how many, one will do."""
+        rows = min(config.eval_batch_size or 1, max(map(len, self.held_out), default=1))
+        size = config.planned_rows if padded else prompts_at_once(config.eval_batch_size or 1)
+        limits = Limits(size, config.eval_batch_tokens)
+        batches = [batch for group in self.held_out for batch in _packed(group, limits, True)]
+        return [(batch, rows) for batch in _heaviest(batches, True)]
 
     def largest_lot_bytes(self, data_ranks: int) -> int:
         return max((sum(map(_pixel_bytes, lot)) for lot in self._lots_for(data_ranks)), default=0)
@@ -98,7 +103,7 @@ def find_workload(
         is_paired = isinstance(config, PreferenceSettings) and config.trains_on_pairs
         trained = [paired(sample, sample, training=True) if is_paired else sample for sample in fullest]
         lots = [[sample] * math.ceil(config.global_batch_size / data_ranks) for sample in trained] * training
-        return Workload(lots, [[sample] * config.eval_batch_size for sample in fullest], data_ranks)
+        return Workload(lots, [[sample] * config.planned_rows for sample in fullest], data_ranks)
 
     workload = Workload(data_ranks=data_ranks)
     if dataset is not None:
@@ -107,7 +112,7 @@ def find_workload(
         workload = replace(workload, lots=[*filter(None, lots)], steps=batches.total_steps)
     if held_out is not None:
         costs = sample_costs(held_out, range(len(held_out))[:MOST_SURVEYED])
-        longest = _load(held_out, np.argsort(-costs, kind="stable")[: config.eval_batch_size].tolist())
+        longest = _load(held_out, np.argsort(-costs, kind="stable")[: config.planned_rows].tolist())
         workload = replace(workload, held_out=[longest] if longest else [])
     return workload
 

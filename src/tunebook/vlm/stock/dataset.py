@@ -1,10 +1,12 @@
 """Exchanges as samples, through a model's own processor and template."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from PIL import Image
 
+from tunebook.conversations.answers import split_reasoning
 from tunebook.conversations.reading import Conversation
 from tunebook.core.errors import BadRow, InputError
 from tunebook.core.files import digest
@@ -15,6 +17,7 @@ from tunebook.data.white_level import with_white_level
 from tunebook.settings.pages import StockConfig
 from tunebook.vlm.inputs.lengths import require_fit
 from tunebook.vlm.inputs.samples import STAND_IN, TextSample, paired
+from tunebook.vlm.remote.requests import chat_request, messages_asked
 from tunebook.vlm.stock.images import Prepared, estimate_tokens, prepare_images, stock_positions
 from tunebook.vlm.stock.model import StockModel
 from tunebook.vlm.stock.rows import Exchange
@@ -98,6 +101,16 @@ class Exchanges:
 
     def decode(self, tokens: list[int]) -> str:
         return self.model.template.answer(tokens)
+
+    def encode(self, text: str) -> list[int]:
+        return self.model.template.encoder.encode_any(text)
+
+    def request(self, index: int) -> dict[str, Any]:
+        exchange = self.records[index]
+        return chat_request(messages_asked(exchange.conversation), self.load_images(exchange, 0))
+
+    def answer_in(self, reply: str) -> str:
+        return split_reasoning(reply)[1]
 
     def show(self, sample: TextSample) -> str:
         encoder = self.model.template.encoder

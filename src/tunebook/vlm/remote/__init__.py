@@ -1,0 +1,1 @@
+"""Answers from a server, for --server."""
