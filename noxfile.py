@@ -119,8 +119,14 @@ def fit(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def generation(session: nox.Session) -> None:
-    """Times a generated token. Arguments go to benchmarks/generation.py."""
+    """Times the decoding steps of the full-size OCR model. Arguments go to benchmarks/generation.py."""
     session.run(sys.executable, "benchmarks/generation.py", *session.posargs)
+
+
+@nox.session(default=False)
+def reading(session: nox.Session) -> None:
+    """Times granite-docling on real pages. Arguments go to benchmarks/reading.py."""
+    session.run(sys.executable, "benchmarks/reading.py", *session.posargs)
 
 
 @nox.session(default=False)

@@ -1,12 +1,13 @@
-"""Times each token after the prompt, for 8 receipt lines with a full-size OCR adapter on a CPU."""
+"""Times the decoding steps of the full-size DeepSeek-OCR-2 on a CPU, against what its memory can deliver."""
 
 import argparse
+import gc
 import json
 import statistics
-import subprocess
-import sys
 import tempfile
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -18,27 +19,26 @@ from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
 import ocr
-from jobs import environment
-from material import inputs_folder, receipt_lines, write_rows
-from real_size import PRESET, with_adapters
-from tunebook import seeded
+from material import inputs_folder
+from real_size import with_adapters
+from tunebook import SamplingSettings, seeded
+from tunebook.hardware.products import product
+from tunebook.model.experts import find_experts
+from tunebook.recipes.deepseek_ocr2.config import Config
+from tunebook.recipes.deepseek_ocr2.model.parts import load_model
+from tunebook.recipes.deepseek_ocr2.model.source import load_processor
+from tunebook.sources import find_source
+from tunebook.training import evaluating
+from tunebook.vlm import Loaded, TextSample, generate
+from tunebook.vlm.planning.workload import text_sample
 
-LINES = 8
 ADAPTER_STD = 0.02
-
-
-@dataclass(frozen=True)
-class Timing:
-    starts: list[float]  # when each decoding step began, in seconds
-    tokens: list[list[int]]  # what each of them was given, sorted, since the rows may be in any order
-
-    @property
-    def seconds(self) -> list[float]:
-        return [later - earlier for earlier, later in pairwise(self.starts)]
+PAGE_TOKENS, LINE_TOKENS, STEPS, DRAWN_TOKENS = 1100, 64, 12, 50
+SAMPLING = SamplingSettings(temperature=1)
 
 
 def write_adapter(model: PreTrainedModel, base: Path, folder: Path) -> None:
-    """The preset's adapter with both factors random, so that the generated tokens depend on it."""
+    """The preset's adapter with both factors random."""
     adapted: Any = with_adapters(model, ocr.RECIPE)
     settings = adapted.peft_config["default"]
     settings.base_model_name_or_path = str(base)
@@ -48,67 +48,92 @@ def write_adapter(model: PreTrainedModel, base: Path, folder: Path) -> None:
     save_file(factors, folder / "adapter_model.safetensors")
 
 
-def time_tokens(adapter: Path, lines: Path, tokens: int) -> Timing:
-    """In the evaluation with which a training run begins."""
-    with tempfile.TemporaryDirectory() as temporary:
-        output = Path(temporary)
-        settings = {
-            "load": adapter,
-            "data-path": lines,
-            "eval-data-path": lines,
-            "save": output / "run",
-            "device": "cpu",
-            "dtype": "fp32",
-            "eval-batch-size": LINES,
-            "max-new-tokens": tokens + 2,  # The prompt gives one, and the start of a further step ends the last.
-        }
-        flags = ["train", *PRESET, "--eval-first", "--allow-overlap"]
-        flags += [f"--{name}={value}" for name, value in settings.items()]
-        job = {"flags": flags, "steps": tokens + 1, "rows": LINES, "result": str(output / "result.json")}
-        command = [sys.executable, str(Path(__file__).parent / "with_generation.py"), json.dumps(job)]
-        variables = environment(output)
-        done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        if done.returncode:
-            raise SystemExit(f"{done.stdout[-4000:]}\nthe recipe failed to generate: {done.returncode}")
-        return Timing(**json.loads((output / "result.json").read_text()))
+def load(folder: Path, dtype: Any) -> Loaded:
+    config, source = Config(device="cpu", dtype=dtype), find_source(str(folder))
+    return load_model(config, source, load_processor(config, source), training=False)
 
 
-def measure(folder: Path, options: argparse.Namespace) -> Timing:
-    with tempfile.TemporaryDirectory() as temporary:
-        adapter, lines = Path(temporary, "adapter"), Path(temporary, "lines.jsonl")
-        with seeded("benchmark"):
-            model, _ = ocr.write_model(folder, shrunken=options.shrink)
-            write_adapter(model, folder / "model", adapter)
-            write_rows(lines, receipt_lines(LINES, Path(temporary)))
-        timing = time_tokens(adapter, lines, options.tokens)
-    if any(len(step) != LINES for step in timing.tokens):
-        raise SystemExit(f"the batch did not keep {LINES} unfinished rows: {timing.tokens}")
-    return timing
+def prompt(index: int, tokens: int) -> TextSample:
+    """After the vision encoder, a page costs what so much text does."""
+    ids = torch.randint(4, ocr.LEARNED_TOKENS, (tokens,), generator=torch.Generator().manual_seed(index))
+    return replace(text_sample(tokens), index=index, input_ids=ids, prompt_length=tokens)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def write(loaded: Loaded, samples: list[TextSample], tokens: int, **options: Any) -> None:
+    """No row stops, and none is drafted, since random weights would repeat themselves."""
+    with evaluating(loaded.model, loaded.dtype):
+        generate(loaded.model, samples, loaded.dtype, stop_tokens=[-1], max_new_tokens=tokens, drafts=False, **options)
+
+
+def step(loaded: Loaded, samples: list[TextSample], **options: Any) -> tuple[float, float]:
+    """The median seconds from one token to the next, and the mean bytes of weights and cache that a step touches."""
+    starts, chosen, decoder = [], [], loaded.model.model.language_model
+    all_experts = [experts.module for experts in find_experts(decoder)]
+    hooks = [decoder.register_forward_pre_hook(lambda *_: starts.append(time.perf_counter()))]
+    hooks += [each.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[1])) for each in all_experts]
+    write(loaded, samples, STEPS + 2, **options)
+    for hook in hooks:
+        hook.remove()
+
+    routed = [sum(weight.nbytes for weight in each.parameters()) for each in all_experts]
+    dense = (
+        sum(weight.nbytes for weight in decoder.layers.parameters()) - sum(routed) + loaded.model.lm_head.weight.nbytes
+    )
+    busy = sum(len(each.unique()) for each in chosen[-STEPS * len(routed) :]) / STEPS
+    cached = 2 * sum(layer.self_attn.k_proj.out_features for layer in decoder.layers) * loaded.dtype.itemsize
+    touched = dense + busy * routed[0] / all_experts[0].num_experts + cached * sum(each.tokens for each in samples)
+    return statistics.median(end - start for start, end in pairwise(starts[-STEPS - 1 :])), touched
+
+
+def bytes_per_second(weight: torch.Tensor) -> float:
+    """The fastest of several ways to read a weight that is far larger than the processor's caches."""
+    row = weight[:1].clone()
+    ways = [weight.sum, lambda: torch.mv(weight, row[0]), lambda: product(row, weight)]
+    return weight.nbytes / min(seconds(way) for way in ways for _ in range(5))
+
+
+def measure_base(loaded: Loaded) -> dict[str, float]:
+    page, lines = prompt(0, PAGE_TOKENS), [prompt(index, LINE_TOKENS) for index in range(32)]
+    bandwidth = bytes_per_second(loaded.model.lm_head.weight.detach())
+    # Each draw has a cache of its own, so a step costs what it would with 8 pages.
+    step_seconds, touched = step(loaded, [page] * 8, sampling=SAMPLING)
+    alone = seconds(lambda: write(loaded, [page], DRAWN_TOKENS, sampling=SAMPLING))
+    together = seconds(lambda: write(loaded, [page] * 8, DRAWN_TOKENS, sampling=SAMPLING))
+    return {
+        "gb_per_second": bandwidth / 1e9,
+        "step_seconds": step_seconds,
+        "share_of_limit": touched / bandwidth / step_seconds,
+        "sampled_against_greedy": step(loaded, lines)[0] / step(loaded, lines, sampling=SAMPLING)[0],
+        "draws_against_runs": 8 * alone / together,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="write the figures here")
-    parser.add_argument("--tokens", type=int, default=5, help="how many to time")
+    parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32", help="bf16 is faster where the CPU has it")
     parser.add_argument("--inputs", type=Path, help="keep the model here, or use that of `run.py ocr-real --inputs`")
     parser.add_argument("--shrink", action="store_true", help="a small model in place of the one of the real size")
     options = parser.parse_args()
-    if options.tokens < 1:
-        parser.error("--tokens must be at least 1")
     transformers.logging.disable_progress_bar()
 
-    with inputs_folder(options.inputs, "ocr-real") as folder:
-        timing = measure(folder, options)
-    median, each = statistics.median(timing.seconds), " ".join(f"{seconds:.3f}" for seconds in timing.seconds)
-    print(f"{median:.3f} s a token, the median of {each}")
+    with inputs_folder(options.inputs, "ocr-real") as folder, tempfile.TemporaryDirectory() as adapter:
+        with seeded("benchmark"):
+            write_adapter(ocr.write_model(folder, shrunken=options.shrink)[0], folder / "model", Path(adapter))
+        figures = measure_base(load(folder / "model", options.dtype))
+        gc.collect()  # Two models would not fit.
+        adapted, _ = step(load(Path(adapter), options.dtype), [prompt(0, PAGE_TOKENS)] * 8, sampling=SAMPLING)
+    figures["adapter_against_none"] = figures["step_seconds"] / adapted
+    for name, value in figures.items():
+        print(f"{name}: {value:.3f}")
     if options.json:
-        figures = {
-            "token_seconds": median,
-            "seconds": timing.seconds,
-            "tokens": timing.tokens,
-            "shrunken": options.shrink,
-        }
-        options.json.write_text(json.dumps(figures, indent=2) + "\n")
+        options.json.write_text(json.dumps(figures | {"shrunken": options.shrink}, indent=2) + "\n")
 
 
 if __name__ == "__main__":

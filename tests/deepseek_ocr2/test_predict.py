@@ -21,7 +21,8 @@ from tunebook.recipes.deepseek_ocr2.inputs.augment import add_scan_faults
 from tunebook.recipes.deepseek_ocr2.inputs.pages import FORMAT
 from tunebook.recipes.deepseek_ocr2.model.tiny import tiny_processor
 from tunebook.training import Journal
-from tunebook.vlm.pages import reading as generation
+from tunebook.vlm.generation import engine
+from tunebook.vlm.generation.rows import Generated, Row
 
 NAMES = ["a.pdf#page=1", "a.pdf#page=2", "a.pdf#page=3", "a.png", "photo.heic", "fax.tif#page=1", "fax.tif#page=2"]
 
@@ -48,15 +49,15 @@ def read(base, inbox, tmp_path):
 @contextlib.contextmanager
 def counting_pages(fail_after=None):
     """Yields the list of the pages that are generated for."""
-    seen, generate = [], generation.generate
+    seen, finish = [], Row.output
 
-    def counted(model, samples, *arguments, **options):
+    def counted(row):
         if len(seen) == fail_after:
             raise KeyboardInterrupt
-        seen.extend(sample.index for sample in samples)
-        return generate(model, samples, *arguments, **options)
+        seen.append(row.sample.index)
+        return finish(row)
 
-    with mock.patch.object(generation, "generate", counted):
+    with mock.patch.object(Row, "output", counted):
         yield seen
 
 
@@ -139,8 +140,8 @@ def test_odd_inboxes(ocr, read, inbox, tmp_path):
 
 def test_markup_becomes_boxes(ocr, read, inbox, tmp_path):
     said = "<|ref|>title<|/ref|><|det|>[[1, 2, 30, 40]]<|/det|>\n# Total"
-    output = generation.Generated(tiny_processor().tokenizer.encode(said, add_special_tokens=False), True)
-    with mock.patch.object(generation, "generate", lambda *_, **__: [output]):
+    output = Generated(tiny_processor().tokenizer.encode(said, add_special_tokens=False), True)
+    with mock.patch.object(Row, "output", lambda _: output):
         ocr(read, "--images", inbox / "a.png")
     [row] = read_lines(tmp_path / "out/predictions.jsonl")
     assert markdown(tmp_path / "out") == {"a.md": "# Total\n"} and row["prediction"] == said
@@ -185,16 +186,14 @@ def test_a_loop_is_stopped_early_and_read_again(ocr, looper, tmp_path):
     rows = [{"prompt": prompt, "text": "b"} for prompt in ("Say b.", "Loop", "Say it.", "Again.")]
     rows[1] |= {"image": noise(tmp_path / "a.png", 300, 60).name}
     flags = ["eval", "--load", looper, "--eval-data-path", write_lines(tmp_path / "a.jsonl", rows)]
-    lengths, generate = [], generation.generate
-
-    def measured(*arguments, **options):
-        outputs = generate(*arguments, **options)
-        lengths.append(max(len(output.tokens) for output in outputs))
-        return outputs
-
-    with mock.patch.object(generation, "generate", measured):
+    with (
+        mock.patch.object(Row, "take", autospec=True, side_effect=Row.take) as take,
+        mock.patch.object(engine, "run_prompts", wraps=engine.run_prompts) as prompts,
+    ):
         assert "1 page(s) looped" in ocr(flags, "--max-new-tokens", 320, "--save", tmp_path / "one")
-    assert lengths == [80, 35] and predictions(tmp_path / "one") == ["b", "a" * 35, "b", "b"]
+    # The first try ends at a quarter of the cap. Only that page is read again, and its prompt does not run again.
+    assert take.call_count == 3 * 2 + 80 + 36 and sum(len(call.args[1]) for call in prompts.call_args_list) == 4
+    assert predictions(tmp_path / "one") == ["b", "a" * 35, "b", "b"]
     assert [row["retried"] for row in read_lines(tmp_path / "one/predictions.jsonl")] == [False, True, False, False]
 
     ocr(flags, "--max-new-tokens", 70, "--no-retry-loops", "--save", tmp_path / "kept")
@@ -202,6 +201,9 @@ def test_a_loop_is_stopped_early_and_read_again(ocr, looper, tmp_path):
     names = ("loop_rate", "true_loop_rate", "cap_only_rate", "cap_rate")
     rates = [[read_json(tmp_path / run / "eval.json")[name] for name in names] for run in ("one", "kept", "short")]
     assert rates == [[25, 25, 0, 0], [25, 25, 0, 25], [25, 0, 25, 25]]
+
+    ocr(flags, "--max-new-tokens", 320, "--attn-impl", "eager", "--save", tmp_path / "padded")
+    assert predictions(tmp_path / "padded") == predictions(tmp_path / "one")
 
     sharded = ["--max-new-tokens", 70, "--eval-batch-size", 1, "--frozen-weights", "sharded"]
     ocr.on_ranks(

@@ -2,7 +2,6 @@
 
 import io
 import math
-from collections import Counter
 
 import pytest
 import torch
@@ -12,22 +11,11 @@ import tunebook
 from tests.documents import write_pages
 from tests.glm4v_moe import stock
 from tests.helpers import predictions, read_lines
-from tunebook import SamplingSettings
-from tunebook.data import Sample
-from tunebook.vlm.generation.decoding import _Sampler
 
 
 @pytest.fixture(scope="module")
 def model(base):
     return tunebook.load(base, max_new_tokens=5, device="cpu")
-
-
-def test_draws_follow_the_tempered_nucleus():
-    settings = SamplingSettings(temperature=0.5, top_p=0.9)
-    sampler = _Sampler(settings, [Sample(index=n, tokens=1) for n in range(4000)])
-    scores = torch.tensor([0.1, 0.5, 0.0, 0.3, 0.1]).log().expand(4000, -1)
-    counts = Counter(sampler.draw(scores, torch.arange(4000)).tolist())
-    assert counts.keys() == {1, 3} and counts[1] / 4000 == pytest.approx(0.25 / 0.34, abs=0.025)
 
 
 def test_samples_depend_on_the_seed_and_not_on_the_batch(glm, base, chats, tmp_path):

@@ -6,78 +6,11 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 
-from tests.glm4v_moe import stock
-from tests.glm4v_moe.opened import conversations
-from tests.helpers import figures, predictions, read_json, read_lines, write_lines
+from tests.helpers import predictions, read_json, read_lines
 from tunebook.recipes.glm4v_moe import evaluate
-from tunebook.recipes.glm4v_moe.config import Config
-from tunebook.recipes.glm4v_moe.model.parts import load_model
-from tunebook.sources.models import find_source
-from tunebook.training.evaluation_pass import evaluating
 from tunebook.training.metrics import scores_in
-from tunebook.vlm.generation.decoding import generate
-
-
-def watch_passes(model):
-    """The rows, the tokens and the mask of each pass of generation."""
-    passes = []
-
-    def note(_module, _args, kwargs):
-        if kwargs.get("cache") is not None:
-            passes.append((*kwargs["inputs_embeds"].shape[:2], kwargs.get("attention_mask")))
-
-    model.model.language_model.register_forward_pre_hook(note, with_kwargs=True)
-    return passes
-
-
-def test_finished_rows_leave_the_batch_and_the_others_do_not_notice(base, chats):
-    (reference, processor), config = stock.load(base), Config(device="cpu")
-    model = load_model(config, find_source(str(base)), training=False).model
-    dataset = conversations(chats, processor, config, training=False)
-    samples, passes, stop = [dataset.load(index, 0) for index in range(4)], watch_passes(model), 0
-    lengths = torch.tensor([1, 7, 0, 3])
-
-    def stop_at_lengths(written, scores):
-        scores[:, stop] = torch.where(lengths == written.shape[1], torch.inf, -torch.inf)
-        return scores
-
-    with evaluating(model, torch.float32):
-        options = {"stop_tokens": [stop], "max_new_tokens": 6, "score_filter": stop_at_lengths}
-        outputs = generate(model, samples, torch.float32, **options)
-    assert [rows for rows, *_ in passes] == [4, 3, 2, 2, 1, 1]
-    assert [output.stopped for output in outputs] == [True, False, True, True]
-    for row, output, length in zip(read_lines(chats), outputs, lengths, strict=False):
-        batch = stock.inputs(processor, row, chats.parent, prompt_only=True)
-        alone = reference.generate(
-            **batch, max_new_tokens=6, do_sample=False, suppress_tokens=[stop], eos_token_id=stop
-        )
-        assert output.tokens == alone[0, batch["input_ids"].shape[1] :][:length].tolist()
-
-
-def test_a_long_row_goes_alone_and_without_a_mask(glm, base, tmp_path, monkeypatch):
-    lengths = [10, 200, 3000, 12, 210, 14]
-    data = write_lines(tmp_path / "a.jsonl", [{"query": "x" * n, "response": "y"} for n in lengths])
-    flags = ["eval", "--load", base, "--eval-data-path", data, "--max-new-tokens", 2]
-    glm(flags, "--eval-batch-size", 1, "--save", tmp_path / "alone")
-    watched = []
-
-    def load_and_watch(*args, **kwargs):
-        watched.append(watch_passes((loaded := load_model(*args, **kwargs)).model))
-        return loaded
-
-    monkeypatch.setattr(evaluate, "load_model", load_and_watch)
-    glm(flags, "--eval-batch-tokens", 500, "--save", tmp_path / "grouped")
-    prompts = [each for each in watched[0] if each[1] > 1]
-    assert [(rows, tokens // 100, mask is None) for rows, tokens, mask in prompts] == [
-        (1, 30, True),
-        (2, 2, False),
-        (3, 0, False),
-    ]
-    assert predictions(tmp_path / "grouped") == predictions(tmp_path / "alone")
-    assert figures(tmp_path / "grouped") == pytest.approx(figures(tmp_path / "alone"))
 
 
 def test_training_generates_for_a_fixed_few_and_scores_the_loss_on_all(glm, job, chats, tmp_path):

@@ -19,8 +19,8 @@ GONE = ("began_in_first_release", "check_data", "text_field", "Records")
 # The changelog has a step for each of these.
 CHANGED_DEFAULTS = {
     "vision_petl": {"whole_image", "mirror"},
-    "glm4v_moe": {"thinking", "cache_vision"},
-    "deepseek_ocr2": {"cache_vision"},
+    "glm4v_moe": {"thinking", "cache_vision", "eval_batch_size"},
+    "deepseek_ocr2": {"cache_vision", "eval_batch_size"},
     "luke_squad": {"max_question_length", "max_answer_length"},
 }
 GONE_MEMBERS = ("Run.evaluation_due", "Run.log_evaluation", "Run.choose_weights", "npu_operators.experts")

@@ -18,7 +18,7 @@ from tests.safety.hooks import after_step, before_each, saved_steps
 from tests.survival import wait_until
 from tunebook.data.batches import Batches
 from tunebook.hardware import stalls
-from tunebook.vlm.generation import decoding
+from tunebook.vlm.generation import engine
 from tunebook.weights import export
 
 
@@ -66,7 +66,7 @@ def test_nohup_keeps_its_meaning(petl, tmp_path):
 
 def test_a_signal_in_generation_ends_it_after_one_token(glm, tmp_path):
     tokens = []
-    with before_each(decoding, "position_ids", lambda: tokens.append(signal.raise_signal(signal.SIGTERM))):
+    with before_each(engine, "run_tokens", lambda: tokens.append(signal.raise_signal(signal.SIGTERM))):
         printed = glm(tmp_path / "run", glm.scored, "--eval-interval", 2, "--max-new-tokens", 500, status=143)
     assert len(tokens) == 1 and "after saving step 2" in printed and saved_steps(tmp_path / "run") == [2]
 

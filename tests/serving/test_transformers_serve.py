@@ -105,6 +105,18 @@ def test_a_moved_export_answers_real_questions_as_predict_does(real_data, tmp_pa
     GLM("predict", "--load", moved, "--data-path", data / "test.jsonl", "--save", tmp_path / "out")
     with serving(moved, tmp_path / "server.log") as client:
         choices = [ask(client, data, row) for row in read_lines(data / "test.jsonl")]
+        GLM(
+            "eval",
+            "--load",
+            moved,
+            "--eval-data-path",
+            data / "test.jsonl",
+            "--server",
+            client.base_url,
+            "--save",
+            tmp_path / "served",
+        )
+    assert predictions(tmp_path / "served") == predictions(tmp_path / "out")
     assert [choice.message.content for choice in choices] == predictions(tmp_path / "out")
     assert len(choices) == 60 and len({choice.message.content for choice in choices}) > 1
 
@@ -147,7 +159,15 @@ def test_the_cards_request_has_the_runs_prompt_and_limits(tmp_path, recipe, shap
     folder = tmp_path / "run/export"
     with serving(folder, tmp_path / "server.log") as client:
         answer, reply = ask_as_the_card_says(folder, client, picture)
-    assert [answer] == predictions(tmp_path / "out")
+        for name, temperature in {"served": 0, "sampled": 2}.items():
+            flags = ["--server", client.base_url, "--temperature", temperature, "--save", tmp_path / name]
+            recipe.may_cut_off("predict", "--load", tmp_path / "run", asking, "--images", picture, flags)
+    assert (
+        [answer]
+        == predictions(tmp_path / "out")
+        == predictions(tmp_path / "served")
+        != predictions(tmp_path / "sampled")
+    )
 
     # A barely trained model may give that answer to other prompts too.
     code, names = block(folder, "from "), {}

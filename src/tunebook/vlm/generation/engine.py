@@ -55,13 +55,16 @@ class Engine:
         room = CACHE_SHARE * free_bytes(self._device) / sum(self._cache.bytes_per_token.values())
         self._most_tokens = min(ranks.gather(int(room)))
         on_cpu = runs_on_cpu(torch.empty(0, device=self._device))
-        self.most_rows = most_rows or (MOST_ROWS_ON_CPU if on_cpu else MOST_ROWS)
+        self._longest_prompt, self._most_outputs = 0, most_rows or MOST_ROWS
+        self._most_rows = most_rows or (MOST_ROWS_ON_CPU if on_cpu else MOST_ROWS)
         self._passes = 1 if on_cpu or decoding.score_filter else PASSES_PER_WAIT
         self._seats: dict[int, _Seat] = {}  # by slot
         self._finished: list[Row] = []
 
-    def rows_that_fit(self, prompt_tokens: int) -> int:
-        return max(1, min(self.most_rows, self._most_tokens // self._slot_length(PROMPT_ROOM * prompt_tokens)))
+    def expect(self, prompt_tokens: int, outputs: int) -> int:
+        """Sizes the cache for prompts of about so many tokens. Returns how many rows it could hold."""
+        self._longest_prompt, self._most_outputs = prompt_tokens, outputs
+        return self._rows_that_fit()
 
     def add(self, samples: Sequence[TextSample], *, scored: bool = False) -> Iterator[list[Row]]:
         """Decodes until all ranks have room for their samples, and runs those prompts. Yields rows as they finish.
@@ -77,7 +80,9 @@ class Engine:
 
         yield from self._run(lambda: not self._seats or (suits_cache() and len(prompts) <= len(self._free_slots())))
         if not suits_cache():
-            self._allocate(max(needed, self.rows_that_fit(longest)), self._slot_length(PROMPT_ROOM * longest))
+            self._longest_prompt = max(self._longest_prompt, longest)
+            rows = max(needed, min(self._rows_that_fit(), self._most_outputs))
+            self._allocate(rows, self._slot_length(PROMPT_ROOM * self._longest_prompt))
         passed = [prompt.sample for prompt in prompts] + [sample for sample in samples if sample.index == STAND_IN]
         slots = dict(enumerate(self._free_slots()[: len(prompts)]))
         for prompt, slot, logits in zip(prompts, slots.values(), self._read(passed, slots, scored), strict=True):
@@ -89,6 +94,9 @@ class Engine:
 
     def finish(self) -> Iterator[list[Row]]:
         return self._run(lambda: not self._seats)
+
+    def _rows_that_fit(self) -> int:
+        return max(1, min(self._most_rows, self._most_tokens // self._slot_length(PROMPT_ROOM * self._longest_prompt)))
 
     def _slot_length(self, prompt_tokens: float) -> int:
         return math.ceil(prompt_tokens) + self._decoding.max_new_tokens + self._passes

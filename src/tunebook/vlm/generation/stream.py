@@ -22,6 +22,7 @@ from tunebook.vlm.loaded import Loaded
 from tunebook.vlm.objectives.loss import next_token_loss
 from tunebook.vlm.passes import TextDataset, batches_by_length, batches_in_order, with_features
 
+MOST_MEASURED = 32  # A longer prompt that comes later waits for a new cache.
 REFILLS = 4  # New prompts run together once so small a part of the slots is free.
 
 Generator = Callable[..., Sequence[Generated]]
@@ -104,9 +105,9 @@ def _refilling(
     scored: bool,
 ) -> Iterator[list[Outputs]]:
     """This rank's finished samples, whenever any rank has some."""
-    rows = engine.rows_that_fit(int(sample_costs(dataset, indices[:EVAL_BATCH_SIZE]).max()))
+    outputs_here = draws * math.ceil(len(indices) / config.data_ranks(ranks.world_size()))
+    rows = engine.expect(int(sample_costs(dataset, indices[:MOST_MEASURED]).max()), outputs_here)
     limits = Limits(prompts_at_once(rows, draws), config.token_limit(evaluation=True))
-    engine.most_rows = min(engine.most_rows, draws * math.ceil(len(indices) / config.data_ranks(ranks.world_size())))
     prepared = (
         with_features(loaded, with_stand_in(micro_batch, dataset.stand_in))
         for micro_batch in batches(dataset, indices, config, "", limits)

@@ -61,8 +61,8 @@ def estimate_hours(work: Work, config: LanguageConfig, devices: Devices, dtype: 
     if work.held_out:
         interval = config.eval_interval or math.ceil(work.steps / (STEPS_TO_CHOOSE_FROM if config.export_best else 1))
         earlier = config.eval_first + (work.steps - 1) // interval
-        # A sample runs forward twice, for its loss and its answer, which is about as much as training on it.
-        seconds += (first + earlier * later) * work.held_out / config.global_batch_size
+        # A sample runs forward once, which is about half of training on it, besides a frozen vision encoder.
+        seconds += (first + (earlier - 1) * later / 2) * work.held_out / config.global_batch_size
         answers = work.held_out + earlier * len(range(work.held_out)[: config.eval_generate])
         lengths = np.minimum(ANSWER_LENGTHS * work.answer_tokens, config.max_new_tokens)
         batches = answers / (config.planned_rows * config.data_ranks(devices.count))

@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -20,7 +21,6 @@ from tunebook.vlm.passes import batches_in_order
 from tunebook.vlm.remote.client import Client, Reply, Unanswered
 
 IN_FLIGHT = 16
-SECONDS_BETWEEN_CHECKS = 0.2  # for a signal
 # No API has a ban on repetition, so a second try takes another path by chance.
 RETRY_TEMPERATURE = 0.7
 
@@ -138,8 +138,6 @@ class Served:
 
 def _next_of(outcomes: queue.SimpleQueue[Any]) -> Any:
     while True:
-        mark_progress()  # The client has a time limit of its own.
-        try:
-            return outcomes.get(timeout=SECONDS_BETWEEN_CHECKS)
-        except queue.Empty:
-            ranks.stop_if_asked()
+        mark_progress()  # A slow server is no stall: the client has a time limit of its own.
+        with suppress(queue.Empty):
+            return outcomes.get(timeout=1)
