@@ -36,9 +36,10 @@ def run(lines, tmp_path_factory):
     return tune(lines, tmp_path_factory.mktemp("manuscripts") / "run")
 
 
-def test_tuning_is_a_clear_gain(run, tmp_path):
+def test_tuning_lowers_the_error_rate(run, tmp_path):
+    """The test lines are from three manuscripts, which are too few for `diff` to say "better"."""
     print(cer := tunebook.diff(run, save=tmp_path)["scores"]["cer"])
-    assert cer["b_is"] == "better"
+    assert cer["interval"][1] < 0 and cer["b_is"] == "too few documents to tell"
 
 
 def test_the_first_losses_are_those_of_trainer_with_peft(run, lines, tmp_path):
@@ -99,4 +100,4 @@ def test_the_served_model_answers_as_predict_does(run, lines, tmp_path):
 def test_a_4_bit_base_is_not_clearly_worse(run, lines, tmp_path):
     small = tune(lines, tmp_path / "run", "--quantize", "nf4", "--no-eval-first")
     print(cer := tunebook.diff(run, small, save=tmp_path / "diff")["scores"]["cer"])
-    assert cer["b_is"] != "worse"
+    assert cer["interval"][0] <= 0

@@ -130,7 +130,8 @@ def _compare(a: Measure, b: Measure, groups: list[str]) -> dict[str, Any]:
         verdict = "better" if (interval[1] < 0) == b.lower_is_better else "worse"
         changed = (a.arrays()[0] != b.arrays()[0]) | (a.arrays()[1] != b.arrays()[1])
         if len(set(np.array(groups)[changed])) < LEAST_CHANGED:
-            verdict = "too few changed to tell"
+            has_few_groups = len(set(groups)) < min(LEAST_CHANGED, len(groups))
+            verdict = "too few documents to tell" if has_few_groups else "too few changed to tell"
     return {"a": a.score(), "b": b.score(), "difference": b.score() - a.score(), "interval": interval, "b_is": verdict}
 
 
