@@ -34,6 +34,7 @@ from tunebook.vlm.planning.workload import text_sample
 
 ADAPTER_STD = 0.02
 PAGE_TOKENS, LINE_TOKENS, STEPS, DRAWN_TOKENS = 1100, 64, 12, 50
+EARLIER_STEPS = 80  # The timed ones are from the middle of an answer.
 SAMPLING = SamplingSettings(temperature=1)
 
 
@@ -77,7 +78,7 @@ def step(loaded: Loaded, samples: list[TextSample], **options: Any) -> tuple[flo
     all_experts = [experts.module for experts in find_experts(decoder)]
     hooks = [decoder.register_forward_pre_hook(lambda *_: starts.append(time.perf_counter()))]
     hooks += [each.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[1])) for each in all_experts]
-    write(loaded, samples, STEPS + 2, **options)
+    write(loaded, samples, EARLIER_STEPS + STEPS, **options)
     for hook in hooks:
         hook.remove()
 
@@ -94,7 +95,7 @@ def step(loaded: Loaded, samples: list[TextSample], **options: Any) -> tuple[flo
 def bytes_per_second(weight: torch.Tensor) -> float:
     """The fastest of several ways to read a weight that is far larger than the processor's caches."""
     row = weight[:1].clone()
-    ways = [weight.sum, lambda: torch.mv(weight, row[0]), lambda: product(row, weight)]
+    ways: list[Callable[[], object]] = [weight.sum, lambda: torch.mv(weight, row[0]), lambda: product(row, weight)]
     return weight.nbytes / min(seconds(way) for way in ways for _ in range(5))
 
 

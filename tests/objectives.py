@@ -1,4 +1,4 @@
-"""DPO and SimPO as their papers write them, with a second model for the reference."""
+"""DPO, SimPO and GRPO as their papers write them, with a second model for the reference."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.helpers import steps
+from tests.helpers import steps, write_lines
 from tunebook.training import TrainStep
+from tunebook.vlm import Policy
 
 FIGURES = ("loss", "margin", "ranked_rightly", "chosen_log_probability", "rejected_log_probability")
 
@@ -51,3 +52,56 @@ def assert_gradients(gradients, loss, model):
     loss.backward()
     reached = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
     torch.testing.assert_close(gradients, reached, atol=1e-5, rtol=0)
+
+
+REWARDS = '''
+import zlib
+
+def luck(output, row):
+    """The same for all outputs of every third row."""
+    return 0.1 if row["number"] % 3 == 1 else zlib.crc32(output.raw.encode()) % 100 / 100
+'''
+
+
+def grpo_flags(rows, folder):
+    """For these rows, whose paths start at `folder`, and a reward that an untrained model's outputs differ in."""
+    (folder / "rewards.py").write_text(REWARDS)
+    data = write_lines(folder / "numbered.jsonl", [row | {"number": n} for n, row in enumerate(rows)])
+    return ["--objective", "grpo", "--reward", f"{folder / 'rewards.py'}:luck=2", "--draws", 3, "--data-path", data]
+
+
+@contextmanager
+def first_groups():
+    """Those of the first step that runs inside: each one's row number, outputs with any stop token, and rewards."""
+    found, batch_of = [], Policy.batch_of
+
+    def note(policy, groups, batch):
+        own = [(g.prompt.index, [each.with_stop_token for each in g.outputs], g.rewards.tolist()) for g in groups]
+        found.extend([] if found else own)
+        return batch_of(policy, groups, batch)
+
+    with mock.patch.object(Policy, "batch_of", note):
+        yield found
+
+
+def continuing(model, prompt, tokens, temperature):
+    """The stock model's log-probabilities of these tokens after the stock inputs."""
+    inputs, added = dict(prompt), torch.tensor([tokens])
+    for name in inputs.keys() & {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}:
+        more = added if name == "input_ids" else torch.full_like(added, name == "attention_mask")
+        inputs[name] = torch.cat([inputs[name], more], dim=1)
+    logits = model(**inputs).logits[0, -len(tokens) - 1 : -1] / temperature
+    return logits.log_softmax(dim=1).gather(1, added.T)[:, 0]
+
+
+def grpo_loss(groups, prompts, policy, reference=None, *, beta=0, temperature=1):
+    """A loss with the gradient of DAPO's: one pass for each output, and a second model for the reference."""
+    terms = []
+    for index, outputs, rewards in groups:
+        rewards = torch.tensor(rewards, dtype=torch.float64)
+        for tokens, advantage in zip(outputs, (rewards - rewards.mean()) / (rewards.std() + 1e-4), strict=True):
+            own = continuing(policy, prompts[index], tokens, temperature)
+            terms.append(-float(advantage) * own)
+            if beta:  # The gradient of the KL divergence, as a score function.
+                terms[-1] += beta * (own - continuing(reference, prompts[index], tokens, temperature)).detach() * own
+    return torch.cat(terms).mean()

@@ -74,7 +74,8 @@ def open_splits(
     config: Config, stock: StockModel, source: Source, pinned: PinnedRows | None = None
 ) -> tuple[Exchanges, Exchanges | None, Config]:
     """The training data, the evaluation data if there is any, and the config with what they have decided."""
-    if "max_new_tokens" in config.left_to_data:  # The default is for any page. These rows show what is needed.
+    # The default is for any page. References show what is needed.
+    if "max_new_tokens" in config.left_to_data and config.needs_references(training=True):
         config = replace(config, max_new_tokens=FEWEST_NEW_TOKENS)
     form, check = format_of(stock), partial(check_exchange, model=stock, config=config)
     reader = form.reader(config, training=True)
@@ -82,9 +83,11 @@ def open_splits(
     records, others = open_training(config, reader, form.reader(config), pinned=pinned)
     dataset, held_out = Exchanges(records, stock, config, training=True), None
     config = replace(config, white_level=dataset.white_level)
+    form.judge(records, config).rehearse(training=True)
     if others is not None:
         others, as_trained = with_training_defaults(others, records, config, form.reader)
         held_out = Exchanges(others, stock, as_trained, training=False)
+        form.judge(others, config).rehearse(training=False)
     return dataset, held_out, with_room_for_answers(config, dataset, held_out, room=ROOM)
 
 

@@ -5,8 +5,8 @@ from functools import partial
 from tunebook import InputError
 from tunebook.data import open_evaluation
 from tunebook.documents import Normalisation, loops
+from tunebook.scorers import mismatch
 from tunebook.sources import Source
-from tunebook.training import edit_share
 from tunebook.vlm import (
     Exchange,
     Exchanges,
@@ -40,6 +40,7 @@ def run_eval(config: Config) -> None:
     form = format_of(stock)
     dataset = Exchanges(open_evaluation(config, form.reader(config)), stock, config, training=False)
     config, folder = with_room_for_answers(config, dataset), config.output_folder()
+    form.judge(dataset.records, config).rehearse(training=False)
     model = Served(config) if config.server else load_model(stock, source, config, dataset)
     evaluation = evaluate_pages(form, model, dataset, config)
     evaluation.write(folder, config)
@@ -54,10 +55,10 @@ def run_predict(config: Config) -> None:
 
 
 def badness(exchange: Exchange, output: Output, *, form: PageFormat, normalise: Normalisation) -> float:
-    """The measure for `pairs`: the normalised edit distance, from 0 to 1, and 1 more for a loop."""
+    """The measure for `pairs`: how far it is from the reference, from 0 to 1, and 1 more for a loop."""
     text, reference = (normalise(form.without_markup(each)) for each in (output.text, exchange.text or ""))
     is_right_so_far = not output.stopped and reference.startswith(text)
-    return 0.0 if is_right_so_far else edit_share(text, reference) + loops(output.text, exchange.text or "")
+    return 0.0 if is_right_so_far else mismatch(text, reference) + loops(output.text, exchange.text or "")
 
 
 def run_pairs(config: Config) -> None:
@@ -76,5 +77,6 @@ def run_pairs(config: Config) -> None:
         decode=template.answer,
         badness=partial(badness, form=form, normalise=normalise),
         as_pair=partial(exchange_pair, config=config),
+        judge=partial(form.judge, config=config),
     )
     mine_pairs(miner, config, source)

@@ -47,6 +47,8 @@ class Config(PageConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_at_least(0, "router_aux_loss")
+        if self.router_aux_loss and self.reinforces:
+            raise InputError("--objective grpo has no load-balancing loss, so it takes no --router-aux-loss")
         if self.augment and self.cache_vision:
             raise InputError("--augment changes the images in each epoch, so it cannot go with --cache-vision")
         if self.augment and self.objective == "dpo":

@@ -75,7 +75,7 @@ class Pages:
     """Only training samples are held to --seq-length."""
 
     def __init__(self, records: Selection[Page], processor: Any, config: Config, *, training: bool) -> None:
-        if training and len(records) and not any(records[index].text for index in range(len(records))):
+        if training and len(records) and all(records[index].text == "" for index in range(len(records))):
             raise InputError(f"every text in {records.path} is empty")
         self.records, self.problems, self.sources = records, records.problems, records.sources
         self.fingerprint = digest(records.fingerprint, config.prompt)
@@ -248,7 +248,9 @@ def open_splits(config: Config, processor: Any, pinned: PinnedRows | None = None
     reader = replace(reader, check=check, purpose=f"{reader.purpose} {basis}")
     records, others = open_training(config, reader, FORMAT.reader(config), pinned=pinned)
     dataset, held_out = Pages(records, processor, config, training=True), None
+    FORMAT.judge(records, config).rehearse(training=True)
     if others is not None:
         others, as_trained = with_training_defaults(others, records, dataset.config, FORMAT.reader)
         held_out = Pages(others, processor, as_trained, training=False)
+        FORMAT.judge(others, config).rehearse(training=False)
     return dataset, held_out, with_room_for_answers(dataset.config, dataset, held_out)

@@ -22,6 +22,7 @@ def run_eval(config: Config) -> None:
     processor = load_processor(config, source)
     dataset = Pages(records, processor, config, training=False)
     config, folder = with_room_for_answers(config, dataset), config.output_folder()
+    FORMAT.judge(records, config).rehearse(training=False)
     load = partial(load_model, config, source, processor, training=False, data=(None, dataset))
     evaluation = evaluate(Served(config) if config.server else load(), dataset, config)
     evaluation.write(folder, config)

@@ -7,7 +7,7 @@ from typing import Any
 from tunebook.data import Batches, rows_used
 from tunebook.sources import resolve_source
 from tunebook.training import Evaluation, TrainStep, build_optimizer, open_run
-from tunebook.vlm import Preference, cache_vision
+from tunebook.vlm import Policy, Preference, cache_vision
 from tunebook.weights import Tuned, rehearse_export
 
 from .config import Config
@@ -15,6 +15,8 @@ from .data import open_splits
 from .evaluate import evaluate
 from .export import export
 from .freeze import GROUPS
+from .grpo import grpo_step
+from .inputs.pages import FORMAT
 from .loss import find_routers, loss_sum
 from .model.parts import load_model, units
 from .model.source import load_processor
@@ -32,7 +34,7 @@ def train(config: Config) -> None:
         processor = load_processor(config, source)
         dataset, held_out, config = open_splits(config, processor, run.pinned_rows)
         batches = Batches(dataset, config)
-        identity, used = {"--objective": config.objective}, rows_used(dataset.records, config)
+        identity, used = config.identity, rows_used(dataset.records, config)
         run.describe(config, source, batches, evaluates=held_out is not None, identity=identity, rows_used=used)
 
         loaded = load_model(config, source, processor, training=True, data=(dataset, held_out))
@@ -43,6 +45,7 @@ def train(config: Config) -> None:
         step = TrainStep(model, optimizer, config, batches.total_steps, loaded.dtype, blocks=units(model))
         routers = find_routers(model) if config.router_aux_loss else []
         preference = Preference(loaded, run, batches, held_out, config) if config.trains_on_pairs else None
+        policy = Policy(loaded, run, batches, FORMAT.judge(dataset.records, config)) if config.reinforces else None
         objective = partial(
             loss_sum, loaded=loaded, dataset=dataset, routers=routers, preference=preference, config=config
         )
@@ -58,7 +61,10 @@ def train(config: Config) -> None:
         steps_done = run.start(step, GROUPS, loaded.lora, also_keep=loaded.changed)
         run.evaluate_if_due(steps_done, score)
         for batch in batches.after(steps_done, padded=loaded.padded):
-            metrics = step(batch, partial(objective, batch))
+            if policy:
+                batch, metrics = grpo_step(batch, policy, step)
+            else:
+                metrics = step(batch, partial(objective, batch))
             run.log_step(batch, preference.end_step(metrics) if preference else metrics)
             if run.save_then_evaluate(batch.step, score):
                 return

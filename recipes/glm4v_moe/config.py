@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from tunebook import COMMON, FROM_DATA, Affects, ImageSettings, InputError, PreferenceConfig, UsedBy
+from tunebook import COMMON, FROM_DATA, Affects, ImageSettings, InputError, RewardConfig, UsedBy
 
 FREEZING = UsedBy("train", "plan")
 READING = UsedBy("train", "eval", "predict", "check", "plan")
 
 
 @dataclass(frozen=True)
-class Config(ImageSettings, PreferenceConfig):
+class Config(ImageSettings, RewardConfig):
     USUAL_CHECKPOINTS = ("zai-org/GLM-4.5V", "zai-org/GLM-4.6V-Flash")
     MODEL_TYPES = ("glm4v_moe", "glm4v")
     SCORES: ClassVar = {"loss": "min", "exact_match": "max", "iou": "max"}
@@ -71,6 +71,8 @@ class Config(ImageSettings, PreferenceConfig):
         self.require_at_least(0, "router_aux_loss", "router_bias_rate")
         self.require_at_least(0.001, "video_fps")
         self.require_at_least(2, "video_max_frames")
+        if self.reinforces and (self.router_aux_loss or self.router_bias_rate or self.loss_type != "token"):
+            raise InputError("--objective grpo takes no --router-aux-loss, --router-bias-rate or --loss-type")
         if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
             raise InputError(f"--min-pixels {self.min_pixels} is above --max-pixels {self.max_pixels}")
 

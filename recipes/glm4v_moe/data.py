@@ -1,5 +1,6 @@
 """Conversations as training samples."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 from transformers import AutoProcessor
 
 from tunebook import BadRow, InputError, digest, log
+from tunebook.conversations import split_reasoning
 from tunebook.data import (
     FeatureCache,
     Media,
@@ -54,6 +56,7 @@ from .inputs.fitting import (
 )
 from .inputs.media import PLACEHOLDER, Encoded, MediaEncoder
 from .inputs.reader import FURTHER_SAMPLES, make_reader, samples_of, text_bytes
+from .inputs.scoring import judge_of
 from .inputs.turns import Tokens, row_thinks, without_context_answers, without_stop_token
 from .model.parts import load_config
 
@@ -84,6 +87,7 @@ class Conversations:
     def __init__(self, records: Selection[Conversation], processor: Any, config: Config, *, training: bool) -> None:
         self.config = config = with_white_level(config, records)
         self.chat, self.media = Chat(processor, thinking=config.thinking), MediaEncoder(processor, config)
+        self.stop_tokens: Collection[int] = self.chat.stop_tokens
         self._processor, self.training, self.white_level = processor, training, config.white_level
         self.cache: FeatureCache | None = None
         self.preprocessing: object = processor.to_dict(), config.values(PIXEL_SETTINGS)
@@ -216,6 +220,9 @@ class Conversations:
         mode = {"enable_thinking": row_thinks(conversation, self.config.thinking)}
         return chat_request(messages, images) | {"chat_template_kwargs": mode}
 
+    def decode(self, tokens: list[int]) -> str:
+        return split_reasoning(self.chat.encoder.decode(tokens))[1]
+
     def show(self, sample: TextSample) -> str:
         return self.chat.encoder.show_supervised(sample, self._processor.image_token)
 
@@ -270,7 +277,9 @@ def open_splits(
     if limits := _limits_as_trained(dataset):
         log.info("evaluation and prediction get what training has room for: %s", limits)
     config = replace(dataset.config, **limits)
+    judge_of(records, config).rehearse(training=True)
     if others is not None:
         others, as_trained = with_training_defaults(others, records, config, make_reader)
         held_out = Conversations(others, processor, as_trained, training=False)
+        judge_of(others, config).rehearse(training=False)
     return dataset, held_out, with_room_for_answers(config, dataset, held_out)

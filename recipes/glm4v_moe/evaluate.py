@@ -25,6 +25,7 @@ from .config import Config
 from .data import Conversations, load_processor
 from .inputs.boxes import answer_iou, with_boxes_written, without_box_tokens
 from .inputs.reader import make_reader, open_questions
+from .inputs.scoring import judge_of
 from .model.parts import load_model
 from .model.tiny import tiny_writer
 
@@ -38,7 +39,7 @@ def evaluate(
     most_generated: int | None = None,
 ) -> Evaluation:
     """The loss covers every supervised answer; generation writes the last one. Every rank must call this."""
-    chat = dataset.chat
+    chat, judge = dataset.chat, judge_of(dataset.records, config)
 
     def describe(sample: TextSample, output: Generated) -> dict[str, Any]:
         reference = sample.input_ids[sample.prompt_length : -1].tolist()
@@ -54,13 +55,19 @@ def evaluate(
             config,
             describe,
             stop_tokens=chat.stop_tokens,
-            scored=scored,
+            scored=scored and judge.has_references,
             most_generated=most_generated,
             generator=partial(generate, sampling=None if scored else config),
         )
     indices, predictions = list(rows), list(rows.values())
     if not (scored and predictions):
         return Evaluation(losses, predictions)
+    subjects, rules = (
+        gather_subjects(indices, lambda n: _subject(dataset.records[n], rows[n])),
+        config.values(["fold_case"]),
+    )
+    if not judge.has_references:
+        return judge.added_to(Evaluation({}, predictions, subjects=subjects, rules=rules), indices)
     for row in predictions:
         if (iou := answer_iou(row["prediction"], row["reference"])) is not None:
             row["iou"] = 100 * iou
@@ -68,7 +75,7 @@ def evaluate(
     scores = with_losses(score(predictions), losses) | dataset.sources.scores(rows, score)
     wrong = [place for place, row in enumerate(predictions) if not _is_match(row, config.fold_case)]
     wrong.sort(key=lambda place: -edit_share(predictions[place]["prediction"], predictions[place]["reference"]))
-    return Evaluation(
+    evaluation = Evaluation(
         scores,
         predictions,
         worst=[
@@ -76,9 +83,10 @@ def evaluate(
         ],
         measures=_measures(predictions, config.fold_case)
         | (loss_measure(predictions) if most_generated is None else {}),
-        rules={"fold_case": config.fold_case},
-        subjects=gather_subjects(indices, lambda index: _subject(dataset.records[index], rows[index])),
+        rules=rules,
+        subjects=subjects,
     )
+    return judge.added_to(evaluation, indices)
 
 
 def _row(name: str, output: str, reference: str | None, *, stopped: bool) -> dict[str, Any]:
@@ -145,6 +153,8 @@ def _answer(config: Config, records: Selection[Conversation], *, scored: bool) -
     source = resolve_source(config, tiny_writer(config), weights=not config.server)
     dataset = Conversations(records, load_processor(config, source), config, training=False)
     config, folder = with_room_for_answers(config, dataset), config.output_folder()
+    if scored:
+        judge_of(records, config).rehearse(training=False)
     model = Served(config) if config.server else load_model(config, source, training=False, data=(None, dataset))
     evaluation = evaluate(model, dataset, config, scored=scored)
     evaluation.write(folder, config)

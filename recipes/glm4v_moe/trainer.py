@@ -6,7 +6,7 @@ from typing import Any
 from tunebook.data import Batches, rows_used
 from tunebook.sources import resolve_source
 from tunebook.training import Evaluation, TrainStep, build_optimizer, open_run
-from tunebook.vlm import Preference, cache_vision
+from tunebook.vlm import Policy, Preference, cache_vision
 from tunebook.weights import Tuned, rehearse_export
 
 from .config import Config
@@ -14,6 +14,8 @@ from .data import open_splits
 from .evaluate import evaluate
 from .export import export
 from .freeze import GROUPS
+from .grpo import grpo_step
+from .inputs.scoring import judge_of
 from .loss import loss_sum
 from .model.experts import ExpertLoad
 from .model.parts import load_model, units
@@ -30,8 +32,7 @@ def train(config: Config) -> None:
         source = resolve_source(config, tiny_writer(config), run.folder)
         dataset, held_out, config = open_splits(config, source, run.pinned_rows)
         batches = Batches(dataset, config)
-        identity: dict[str, str] = {"--objective": config.objective}
-        identity |= {"--tiny-model": config.tiny_model} if config.load == "tiny" else {}
+        identity = config.identity | ({"--tiny-model": config.tiny_model} if config.load == "tiny" else {})
         used = rows_used(dataset.records, config)
         run.describe(config, source, batches, evaluates=held_out is not None, identity=identity, rows_used=used)
 
@@ -42,6 +43,7 @@ def train(config: Config) -> None:
         step = TrainStep(model, optimizer, config, batches.total_steps, loaded.dtype, blocks=units(model))
         expert_load = ExpertLoad(model, config)
         preference = Preference(loaded, run, batches, held_out, config) if config.trains_on_pairs else None
+        policy = Policy(loaded, run, batches, judge_of(dataset.records, config)) if config.reinforces else None
 
         def score(most_generated: int | None = config.eval_generate) -> Evaluation | None:
             evaluation = evaluate(loaded, held_out, config, most_generated=most_generated) if held_out else None
@@ -55,8 +57,11 @@ def train(config: Config) -> None:
         steps_done = run.start(step, GROUPS, loaded.lora, also_keep=loaded.changed)
         run.evaluate_if_due(steps_done, score)
         for batch in batches.after(steps_done, padded=loaded.padded):
-            metrics = step(batch, lambda part: loss_sum(part, loaded, dataset, expert_load, preference, config))
-            metrics = expert_load.end_step(metrics)
+            if policy:
+                batch, metrics = grpo_step(batch, policy, step)
+            else:
+                metrics = step(batch, lambda part: loss_sum(part, loaded, dataset, expert_load, preference, config))
+                metrics = expert_load.end_step(metrics)
             run.log_step(batch, preference.end_step(metrics) if preference else metrics)
             if run.save_then_evaluate(batch.step, score):
                 return

@@ -238,9 +238,9 @@ def test_the_guides_focal_loss_trains_on_two_ranks(vlm, job, base, chats, tmp_pa
     guide = (ROOT / "docs/new-recipe.md").read_text().partition("## Your own objective")[2].partition("\n## ")[0]
     copy = shutil.copytree(vlm.script.parent, tmp_path / "mine")
     [(old, new)] = re.findall(r"^-(.*\n)((?:\+.*\n)+)", guide, re.MULTILINE)
-    source = (copy / "loss.py").read_text()
+    source = (copy / "trainer.py").read_text()
     assert source.count(old) == 1
-    (copy / "loss.py").write_text(source.replace(old, re.sub(r"(?m)^\+", "", new)))
+    (copy / "trainer.py").write_text(source.replace(old, re.sub(r"(?m)^\+", "", new)))
     # In step 2 one rank runs a stand-in, which has no supervised token.
     flags = ["--load", base, "--lr", 0, "--global-batch-size", 3, "--save", tmp_path / "run"]
     Recipe(str(copy)).on_ranks(2, [job, flags])

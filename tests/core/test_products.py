@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from tests.helpers import assert_same_gradients
 from tunebook import environment
-from tunebook.hardware import attend_in_strips, attention, products, use_fastest_products
+from tunebook.hardware import attend_in_strips, attention, memory, products, use_fastest_products
+from tunebook.hardware.blocked_weights import BlockedWeights
 from tunebook.vlm.objectives import loss
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -91,3 +92,26 @@ def test_attention_in_strips_gives_sdpas_values_and_gradients(monkeypatch, causa
 def test_cuda_gets_expandable_segments_unless_the_user_has_chosen(monkeypatch, given, expected):
     monkeypatch.setattr(os, "environ", given)
     assert (given | environment.allocator_settings()).get("PYTORCH_CUDA_ALLOC_CONF") == expected
+
+
+def test_blocked_copies_serve_only_their_own_weights_and_only_while_there_is_room():
+    use_fastest_products(layer := nn.Linear(512, 512))
+    experts, rows = torch.randn(3, 512, 512), torch.randn(2, 512)
+    blocked = BlockedWeights([layer.weight, experts], room=3 * layer.weight.nbytes)
+    weights = [experts[2], experts[0], experts[1], experts[0].T, experts[0].clone()]
+    with torch.no_grad(), blocked.used():
+        torch.testing.assert_close(layer(rows[None]), functional.linear(rows[None], layer.weight, layer.bias))
+        for weight in weights:
+            torch.testing.assert_close(products.product(rows, weight), rows @ weight.T, atol=1e-4, rtol=0)
+    assert [blocked.product(rows, each, None) is not None for each in weights] == [True, True, False, False, False]
+
+
+def test_free_memory_is_within_the_limit_of_a_cgroup(tmp_path, monkeypatch):
+    (tmp_path / "job/task").mkdir(parents=True)
+    for group, limit in {"job": 5000, "job/task": "max"}.items():
+        (tmp_path / group / "memory.max").write_text(f"{limit}\n")
+        (tmp_path / group / "memory.stat").write_text("anon 1000\nfile 3000\nshmem 500\n")
+    (tmp_path / "own").write_text("0::/job/task\n")
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "OWN_CGROUPS", tmp_path / "own")
+    assert memory.free_bytes(torch.device("cpu")) == 3500

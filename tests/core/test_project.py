@@ -40,7 +40,8 @@ def test_the_core_is_flat_and_thin_and_recipes_have_the_same_top_level():
     assert sum(path.read_text().count("\n") for path in ROOT.glob("core/*.py")) < 1800
     usual = {"__init__", "__main__", "config", "trainer", "loss", "freeze", "data", "evaluate", "export", "predictor"}
     for recipe in ("glm4v_moe", "deepseek_ocr2", "any_vlm", "luke_squad", "vision_petl"):
-        assert {path.stem for path in ROOT.glob(f"recipes/{recipe}/*.py")} - {"classifier"} == usual
+        own = {path.stem for path in ROOT.glob(f"recipes/{recipe}/*.py")} - {"classifier", "grpo"}
+        assert own == usual - ({"loss"} if recipe == "any_vlm" else set())
 
 
 def test_the_template_stays_small():
@@ -59,7 +60,7 @@ def test_every_private_name_of_a_library_is_listed():
     ours = re.findall(r"(?:self\.|def )(_\w+)", text)
     used = set(re.findall(r"(?<!self)\.(_[a-zA-Z]\w*)", text)) - {*ours, "_exit", "_current_frames", "_getframe"}
     checked = " ".join([*chain(*private_names.IN_FILES.values()), *private_names.IN_FILES, *private_names.OPERATORS])
-    checked += private_names.ONEDNN_PRODUCT
+    checked += " ".join(private_names.ONEDNN_OPERATORS)
     # For torch before 2.14, which can no longer change; a logger's name; an annotation.
     settled = {
         "_set_pg_timeout",

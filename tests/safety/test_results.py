@@ -145,6 +145,8 @@ def test_a_gain_counts_only_if_it_is_spread_over_the_passages(score, tmp_path):
     diff(score("bunched", wrong=range(8)), best, *out)
     assert read_json(tmp_path / "diff/diff.json")["scores"]["f1"]["b_is"] == "not clearly different"
     assert "too few changed to tell" in diff(score("five", wrong=range(0, 20, 4)), score("none", []), *out)
+    three = score("three", wrong=range(12), order=range(12)), score("mended", [], order=range(12))
+    assert "too few documents to tell" in diff(*three, *out)
 
 
 def test_earlier_turns_and_the_rules_belong_to_an_evaluation(tmp_path):

@@ -8,8 +8,8 @@ from typing import Any
 from tunebook import InputError, log
 from tunebook.data import Media, Row, find_media, media_digest
 from tunebook.documents import Normalisation, loop_ends, loops
+from tunebook.scorers import mismatch
 from tunebook.sources import resolve_source
-from tunebook.training import edit_share
 from tunebook.vlm import Miner, Output, Page, PageReader, generate, mine_pairs
 
 from ..config import Config
@@ -21,11 +21,11 @@ from ..model.tiny import write_tiny
 
 
 def badness(page: Page, output: Output, *, normalise: Normalisation) -> float:
-    """The measure: the normalised edit distance, from 0 to 1, and 1 more for a loop."""
+    """The measure: how far it is from the reference, from 0 to 1, and 1 more for a loop."""
     text, reference = normalise(output.text), normalise(page.text or "")
     if not output.stopped and reference.startswith(text):  # What the length cap kept it from writing is no mistake.
         return 0.0
-    return edit_share(text, reference) + loops(output.text, page.text or "")
+    return mismatch(text, reference) + loops(output.text, page.text or "")
 
 
 def as_pair(
@@ -59,5 +59,6 @@ def run_pairs(config: Config) -> None:
         decode=encoder.decode,
         badness=partial(badness, normalise=normalise),
         as_pair=partial(as_pair, dpi=config.dpi, white_level=config.white_level),
+        judge=partial(FORMAT.judge, config=config),
     )
     mine_pairs(miner, config, source)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tunebook.scorers import boxes_in
 from tunebook.training import mean_iou
 from tunebook.vlm import Conversation
 
@@ -11,7 +12,6 @@ BEGIN, END = "<|begin_of_box|>", "<|end_of_box|>"
 SCALE = 1000
 # Markers that stand together become one list. A row may have put the tokens around them itself.
 MARKERS = re.compile(rf"{re.escape(BEGIN)}(?:<bbox>)+{re.escape(END)}|(?:<bbox>)+")
-FOUR_NUMBERS = re.compile(r"[\[(]" + ",".join([r"\s*(\d+(?:\.\d+)?)\s*"] * 4) + r"[\])]")
 # A list that a loop keeps from closing runs to the end, so that its boxes count too.
 BETWEEN_TOKENS = re.compile(rf"{re.escape(BEGIN)}(.*?)(?:{re.escape(END)}|\Z)", re.DOTALL)
 
@@ -42,14 +42,13 @@ def without_box_tokens(answer: str) -> str:
 def answer_iou(prediction: str, reference: str) -> float | None:
     """None if the reference has no box."""
     expected = expected_boxes(reference)
-    return mean_iou(_boxes_in(prediction), expected) if expected else None
+    return mean_iou(boxes_of(prediction), expected) if expected else None
 
 
 def expected_boxes(reference: str) -> list[Corners]:
     # Any four numbers could be a plain answer, so the reference must show that they are a box.
-    return _boxes_in(reference) if "box" in reference or "[[" in reference else []
+    return boxes_of(reference) if "box" in reference or "[[" in reference else []
 
 
-def _boxes_in(answer: str) -> list[Corners]:
-    numbers = FOUR_NUMBERS.findall(" ".join(BETWEEN_TOKENS.findall(answer))) or FOUR_NUMBERS.findall(answer)
-    return [[*map(float, box)] for box in numbers]
+def boxes_of(answer: str) -> list[Corners]:
+    return [*(boxes_in(" ".join(BETWEEN_TOKENS.findall(answer))) or boxes_in(answer))]

@@ -9,6 +9,7 @@ from pathlib import Path
 from tunebook import BadRow, InputError
 from tunebook.conversations import all_pages, check_turns, last_answer, require_video_support, split_reasoning
 from tunebook.data import Fields, Media, Reader, Row, Rows, Selection, open_inputs
+from tunebook.scorers import take_scorer_fields
 from tunebook.training import require_scorable_boxes, require_scorable_text
 from tunebook.vlm import CONVERSATION_COLUMNS, Conversation, View, note_text, read_conversation
 
@@ -50,7 +51,10 @@ def open_asked(config: Config, rows: Iterable[Row], name: str) -> Selection[Conv
 
 def _parse(config: Config, labelled: bool, is_pair: bool | None, row: Fields) -> Conversation:
     conversation = read_conversation(row, labelled=labelled, pairs=labelled and is_pair is not False)
-    check_turns(conversation, needs_answer=labelled)
+    check_turns(conversation, needs_answer=labelled and config.needs_references(training=is_pair is not None))
+    if labelled:
+        take_scorer_fields(row, config)
+    labelled &= conversation.has_answer
     if conversation.rejected:
         check_turns(conversation.rejected, needs_answer=True)
     elif is_pair:
@@ -64,7 +68,7 @@ def _parse(config: Config, labelled: bool, is_pair: bool | None, row: Fields) ->
     may_be_long = labelled and 1.5 * size > config.max_new_tokens
     answer = len(str(conversation.messages[last_answer(conversation)]).encode()) if may_be_long else 0
     note_text(row, config, size, answer + BYTES_OF_BOX * len(conversation.boxes))
-    if labelled and (is_pair is None or config.val_ratio):  # It may be scored.
+    if labelled and (is_pair is None or config.val_ratio or config.reinforces):  # It may be scored.
         _require_scorable(conversation)
     if is_pair is False and len(conversation.messages) > 2 and (further := len(samples_of(conversation, config)) - 1):
         row.numbers[FURTHER_SAMPLES] = further
@@ -82,8 +86,9 @@ def _require_scorable(conversation: Conversation) -> None:
 
 
 def samples_of(conversation: Conversation, config: Config) -> list[Conversation]:
-    """For training."""
-    return split_at_reasoning(conversation, config.thinking) if config.earlier_reasoning else [conversation]
+    """For training. GRPO draws only the last answer."""
+    is_split = config.earlier_reasoning and not config.reinforces
+    return split_at_reasoning(conversation, config.thinking) if is_split else [conversation]
 
 
 def text_bytes(conversation: Conversation) -> int:
@@ -101,7 +106,7 @@ def _shares(conversation: Conversation) -> list[Media | str]:
     """Without images, the same questions under another system prompt."""
     if conversation.media or conversation.messages[0]["role"] != "system":
         return [*conversation.files()]
-    return [" ".join(map(str, [*conversation.inputs()][-1][1:]))] if conversation.has_answer else []
+    return [" ".join(map(str, [*conversation.inputs()][-1][1:]))]
 
 
 def _with_mode(conversation: Conversation, row: Fields, config: Config, labelled: bool) -> Conversation:

@@ -68,7 +68,7 @@ def split_at_reasoning(conversation: Conversation, thinking: bool | None) -> lis
 
 def without_context_answers(tokens: Tokens, conversation: Conversation) -> Tokens:
     """The sample then ends with its last supervised answer, which is also the one that evaluation generates."""
-    if not conversation.unsupervised:
+    if not (conversation.unsupervised and conversation.has_answer):
         return tokens
     places = [place for place, message in enumerate(conversation.messages) if message["role"] == "assistant"]
     answers = [

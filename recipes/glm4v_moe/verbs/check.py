@@ -10,6 +10,7 @@ from tunebook.vlm import TextSample, with_room_for_answers
 from ..config import Config
 from ..data import Conversations, load_processor, open_splits
 from ..inputs.reader import make_reader, open_questions
+from ..inputs.scoring import judge_of
 from ..model.tiny import tiny_writer
 
 
@@ -33,4 +34,6 @@ def run_check(config: Config) -> None:
         if not (dataset.training or is_unlabelled) and answer_tokens > config.max_new_tokens:
             yield f"has an answer of more tokens than --max-new-tokens {config.max_new_tokens} lets the model write"
 
+    for dataset in () if is_unlabelled else datasets:
+        judge_of(dataset.records, config).show_examples(training=dataset.training)
     check_records(datasets, warnings_of)

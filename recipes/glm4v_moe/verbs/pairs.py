@@ -8,8 +8,8 @@ from typing import Any
 from tunebook import InputError
 from tunebook.conversations import last_answer, pair_row, split_reasoning
 from tunebook.data import Media, Row
+from tunebook.scorers import mismatch
 from tunebook.sources import resolve_source
-from tunebook.training import edit_share
 from tunebook.vlm import Conversation, Miner, Output, generate, mine_pairs
 
 from ..config import Config
@@ -17,6 +17,7 @@ from ..data import Conversations, load_processor
 from ..inputs.boxes import answer_iou, with_boxes_written, without_box_tokens
 from ..inputs.chat import Chat
 from ..inputs.reader import make_reader
+from ..inputs.scoring import judge_of
 from ..inputs.turns import row_thinks
 from ..model.parts import load_model
 from ..model.tiny import tiny_writer
@@ -39,7 +40,7 @@ def badness(conversation: Conversation, output: Output, *, fold_case: bool) -> f
     answer, reference = (without_box_tokens(text.casefold() if fold_case else text) for text in (answer, reference))
     if not output.stopped:
         return 0.0 if reference.startswith(answer) else 2.0
-    return edit_share(answer, reference)
+    return mismatch(answer, reference)
 
 
 def as_pair(conversation: Conversation, output: Output, name: Callable[[Media], Any], *, thinking: bool | None) -> Row:
@@ -62,5 +63,6 @@ def run_pairs(config: Config) -> None:
         decode=chat.encoder.decode,
         badness=partial(badness, fold_case=config.fold_case),
         as_pair=partial(as_pair, thinking=config.thinking),
+        judge=partial(judge_of, config=config),
     )
     mine_pairs(miner, config, source)

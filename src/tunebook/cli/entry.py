@@ -46,7 +46,7 @@ def run_recipe(
         from tunebook.cli.staging import staged
         from tunebook.hardware.job import run_job
 
-        warn_of_ignored_flags(config_type, verb, argv)
+        warn_of_ignored_flags(config, verb, argv)
         if config.trust_remote_code:
             log.info("--trust-remote-code has no effect: the model's code is transformers' own")
 

@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import textwrap
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -20,20 +20,22 @@ from tunebook.settings.marks import COMMON, declaring, flag, group_of, is_switch
 TYPE_NAMES = {int: "N", float: "NUMBER", str: "TEXT", Path: "PATH"}
 
 
-def ignored_flags(config_type: type[RunConfig], verb: str, argv: Sequence[str]) -> list[str]:
+def ignored_flags(
+    config_type: type[RunConfig], verb: str, argv: Sequence[str], idle: Collection[str] = ()
+) -> list[str]:
     """Config files are not judged, since one file serves all verbs."""
     names = {field.name for field in dataclasses.fields(config_type)}
     ignored = []
     for given in dict.fromkeys(word.partition("=")[0] for word in argv if word.startswith("--")):
         name = given[2:].partition(".")[0].replace("-", "_")
         name = name if name in names else name.removeprefix("no_")
-        if name in names and not uses(config_type, verb, name):
+        if name in idle or (name in names and not uses(config_type, verb, name)):
             ignored.append(given)
     return ignored
 
 
-def warn_of_ignored_flags(config_type: type[RunConfig], verb: str, argv: Sequence[str]) -> None:
-    if ignored := ignored_flags(config_type, verb, argv):
+def warn_of_ignored_flags(config: RunConfig, verb: str, argv: Sequence[str]) -> None:
+    if ignored := ignored_flags(type(config), verb, argv, config.idle_in(verb)):
         log.warning("`%s` does not use %s", verb, ", ".join(ignored))
     for name, values in given_values(argv).items():
         if name not in SEVERAL_PATHS and len({tuple(each) for each in values}) > 1:

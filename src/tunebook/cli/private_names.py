@@ -35,7 +35,7 @@ OPERATORS = (
     "_scaled_dot_product_flash_attention_for_cpu",
     "_scaled_dot_product_flash_attention_for_cpu_backward",
 )
-ONEDNN_PRODUCT = "_linear_pointwise"
+ONEDNN_OPERATORS = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
 
 
 @cache
@@ -45,8 +45,8 @@ def require_private_names() -> None:
     from tunebook.hardware.products import prefers_onednn
 
     lacking = [f"torch.ops.aten.{name}" for name in OPERATORS if not hasattr(torch.ops.aten, name)]
-    if prefers_onednn() and not hasattr(torch.ops.mkldnn, ONEDNN_PRODUCT):
-        lacking.append(f"torch.ops.mkldnn.{ONEDNN_PRODUCT}")
+    if prefers_onednn():
+        lacking += [f"torch.ops.mkldnn.{name}" for name in ONEDNN_OPERATORS if not hasattr(torch.ops.mkldnn, name)]
     for file, names in IN_FILES.items():
         spec = importlib.util.find_spec(file.partition("/")[0])
         path = Path(str(spec and spec.origin)).parents[1] / file

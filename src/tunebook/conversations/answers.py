@@ -58,6 +58,7 @@ def _check_markup(message: dict[str, Any], *, has_boxes: bool) -> str:
 
 
 def last_question(conversation: Conversation) -> str:
-    """The one whose answer was generated."""
-    asked = [each["content"] for each in conversation.messages[: last_answer(conversation)] if each["role"] == "user"]
+    """The one whose answer is generated."""
+    end = last_answer(conversation) if conversation.has_answer else None
+    asked = [each["content"] for each in conversation.messages[:end] if each["role"] == "user"]
     return "".join(part.get("text", f"<{part['type']}>") for parts in asked[-1:] for part in parts)

@@ -58,7 +58,7 @@ class Conversation:
         return [media for _, media in self.media] + [frame for view in self.views.values() for frame in view.frames[1:]]
 
     def inputs(self) -> Iterator[list[Media | str]]:
-        """For `Reader.asks`: what each supervised answer follows, without the answers before it."""
+        """For `Reader.asks`: what each supervised or awaited answer follows, without the answers before it."""
         asked: list[Media | str] = []
         media = iter(enumerate(self.media))
         for place, message in enumerate(self.messages):
@@ -72,6 +72,8 @@ class Conversation:
                 for number, (_, file) in [next(media) for part in content if part["type"] != "text"]:
                     view = self.views.get(number)
                     asked += [file, *view.frames, f"{view.start} {view.end}"] if view and view.is_clip else [file]
+        if not self.has_answer:
+            yield asked
 
     def up_to(self, count: int) -> "Conversation":
         """Its first messages. Any boxes must have been written into them."""

@@ -166,6 +166,11 @@ class Selection(Generic[T]):
         with allowing_missing_media():
             return (self._reader or file.reader).parse(fields)
 
+    def fields(self, index: int) -> Fields:
+        """Its row, before any reader has taken from it."""
+        file, row = self._find(index)
+        return file.fields(row)
+
     def id(self, index: int, fallback: str | None = None) -> str:
         """The row's own `id`, else the fallback, else its line or row number: after its file, if there are several."""
         file, row = self._find(index)

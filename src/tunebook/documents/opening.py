@@ -9,7 +9,7 @@ from tunebook.data.images import is_image, is_stray
 from tunebook.data.rows import Rows
 from tunebook.data.splits import Part, split_of
 from tunebook.documents.folders import COMPANIONS, Folder
-from tunebook.documents.formats import paddle
+from tunebook.documents.formats import olmocr, paddle
 from tunebook.documents.layout import ReadingOptions
 from tunebook.documents.pairing import Listings, absolute
 
@@ -37,6 +37,8 @@ class Documents:
             )
         if not arrow_files(path) if path.is_dir() else is_image(path) or path.suffix.lower() == ".xml":
             return Folder([path], self._reading, self._listings).rows()
+        if olmocr.has_tests(path):
+            return olmocr.open_tests(path, self._reading.encoding)
         if paddle.is_list(cells := paddle.first_cells(path, self._reading.encoding)):
             return paddle.open_list(path, self._reading)
         paddle.refuse_other_lists(path, cells)

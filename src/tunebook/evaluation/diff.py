@@ -157,6 +157,7 @@ def _changes(a: Measure, b: Measure) -> dict[str, list[int]]:
 def _example(a: Evaluation, b: Evaluation, place: int) -> Example:
     subject = b.subjects[place]
     lines: dict[str, Any] = {"question": subject.question} if subject.question else {}
-    lines["reference"] = as_text(b.predictions[place]["reference"])
+    if (reference := b.predictions[place]["reference"]) is not None:
+        lines["reference"] = as_text(reference)
     lines |= {name: as_text(own.predictions[place]["prediction"]) for name, own in (("A", a), ("B", b))}
     return Example(b.title(place), lines, subject.pictures() or a.subjects[place].pictures())

@@ -4,11 +4,16 @@ import os
 import resource
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
 
 from tunebook.environment import ranks_in_node
+
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 tracing_an_accelerator = threading.Event()
 
@@ -57,4 +62,14 @@ def free_bytes(device: torch.device) -> int:
     if device.type in ("npu", "cuda"):
         module = getattr(torch, device.type)
         return int(module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device))
-    return psutil.virtual_memory().available // ranks_in_node()
+    return min([psutil.virtual_memory().available, *_room_in_cgroups()]) // ranks_in_node()
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """A container or a scheduler may allow less than the host has. Cached files would make way."""
+    with suppress(OSError, StopIteration):
+        own = next(line[4:] for line in OWN_CGROUPS.read_text().splitlines() if line.startswith("0::"))
+        for group in (Path(own), *Path(own).parents):
+            with suppress(OSError, ValueError):  # It has no limit.
+                used = dict(map(str.split, (CGROUPS / group / "memory.stat").read_text().splitlines()))
+                yield max(0, int((CGROUPS / group / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))

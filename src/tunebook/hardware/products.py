@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from tunebook.environment import processor_vendor
+from tunebook.hardware import blocked_weights
 
 FEWEST_WEIGHTS = 2**17  # A smaller product ends before oneDNN has paid for its call.
 # oneDNN's convolutions are faster than its product, but first copy the weight into their own layout.
@@ -84,8 +85,16 @@ def _convolve(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | Non
     return output.permute(0, 2, 3, 1).reshape(len(rows), -1).detach()
 
 
+def _with_blocked(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor | None:
+    blocked = blocked_weights.in_use.get()
+    is_worth_it = blocked and rows.dtype == weight.dtype and weight.numel() >= FEWEST_WEIGHTS and rows.numel()
+    return blocked.product(rows, weight, bias) if blocked and is_worth_it else None
+
+
 def product(rows: torch.Tensor, weight: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     """rows [M, in] times weight [out, in] transposed, without a gradient."""
+    if (result := _with_blocked(rows, weight)) is not None:
+        return result if out is None else out.copy_(result)
     if not (suits_onednn(weight) and len(rows)):
         return torch.mm(rows, weight.T, out=out)
     return onednn_product(rows, weight) if out is None else out.copy_(onednn_product(rows, weight))
@@ -121,6 +130,8 @@ class _Linear(torch.autograd.Function):
 
 def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`functional.linear`, with its gradients."""
+    if (result := _with_blocked(rows, weight, bias)) is not None:
+        return result
     if suits_onednn(weight) and is_plain_on_cpu(rows) and rows.numel():
         return _Linear.apply(rows.reshape(-1, rows.shape[-1]), weight, bias).view(*rows.shape[:-1], -1)
     return functional.linear(rows, weight, bias)

@@ -84,6 +84,10 @@ class Settings:
         """Fills in the defaults that follow from other settings. `given` names those of a flag or a config file."""
         return self
 
+    def idle_in(self, verb: str) -> Collection[str]:
+        """The settings that this verb would read, but not together with the others."""
+        return ()
+
     def values(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
@@ -379,8 +383,13 @@ class SavingSettings(Settings):
         self.require_at_least(0, "save_interval", "keep_checkpoints", "eval_interval", "max_shard_gib", "peak_tflops")
         if not all(0 <= rate <= 100 for rate in self.error_rates):
             raise InputError("--error-rates takes percentages, from 0 to 100")
-        if self.export_best and self.export_best not in self.SCORES:
-            raise InputError(f"--export-best takes one of {', '.join(self.SCORES)}, not {self.export_best}")
+        if self.export_best and self.export_best not in self.directions:
+            raise InputError(f"--export-best takes one of {', '.join(self.directions)}, not {self.export_best}")
+
+    @property
+    def directions(self) -> Mapping[str, Literal["min", "max"]]:
+        """`SCORES`, and any that other settings add."""
+        return self.SCORES
 
     def saves_in_background(self, device_kind: str | None) -> bool:
         return self.save_mode == "async" or (self.save_mode == "auto" and device_kind != "npu")

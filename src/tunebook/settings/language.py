@@ -44,6 +44,8 @@ class LoraSettings(Settings):
     """Hold the decoder's frozen experts and linear layers in 4 bits. Needs the extra `quantize`."""
     merge: Annotated[bool, UsedBy("train", "export", "plan"), Affects.JOB, COMMON] = False
     """Fold the adapters into the base model's weights when exporting."""
+    average: Annotated[tuple[str, ...], UsedBy("export"), Affects.JOB, COMMON] = field(default=(), kw_only=True)
+    """Export the mean of these runs or checkpoints to --save. Of adapters it is the mean of their updates."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -169,9 +171,9 @@ class PreferenceSettings(SamplingSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_at_least(1e-6, "beta")
+        self.require_at_least(1e-6 if self.trains_on_pairs else 0, "beta")
         self.require_at_least(0, "simpo_gamma", "sft_weight", "draws")
-        if not self.trains_on_pairs and (self.beta or self.sft_weight):
+        if (self.objective == "sft" and self.beta) or (self.sft_weight and not self.trains_on_pairs):
             raise InputError("--beta and --sft-weight need --objective dpo or simpo")
         if self.objective != "simpo" and self.simpo_gamma != PreferenceSettings.simpo_gamma:
             raise InputError("--simpo-gamma needs --objective simpo")
@@ -182,7 +184,7 @@ class PreferenceSettings(SamplingSettings):
 
     @property
     def trains_on_pairs(self) -> bool:
-        return self.objective != "sft"
+        return self.objective in ("dpo", "simpo")
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ RUNNING_AND_PLAN = UsedBy("train", "eval", "predict", "plan")
 READING = UsedBy("train", "eval", "predict", "check", "plan")
 LOADING = UsedBy("train", "eval", "predict", "export")
 COMMON = "most jobs need it, so --help shows it"
+PRIVATE = "it may hold a path, so no export or tracker gets it"
 FROM_DATA = "unless a flag gives it, here or in the run that --load names, each training run decides it anew"
 
 

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from tunebook.settings.common import ImageSettings
-from tunebook.settings.language import PreferenceConfig
 from tunebook.settings.marks import ANY_VERB, COMMON, READING, RUNNING, Affects, UsedBy
+from tunebook.settings.rewards import RewardConfig
 
 SCORING = UsedBy("train", "eval", "pairs")
 
 
 @dataclass(frozen=True)
-class PageConfig(ImageSettings, PreferenceConfig):
+class PageConfig(ImageSettings, RewardConfig):
     GROUP = "pages", ANY_VERB, Affects(0)
     OWN_VERBS: ClassVar = {"pairs": "predict"}
     RESULT_FILES = ("normalisation.json",)

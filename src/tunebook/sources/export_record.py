@@ -11,7 +11,7 @@ from tunebook.console import without_secrets
 from tunebook.core.files import FORMAT_VERSION
 from tunebook.core.model_files import ARGS_FILE
 from tunebook.settings.common import ModelSettings
-from tunebook.settings.marks import Affects, uses
+from tunebook.settings.marks import PRIVATE, Affects, marks_of, uses
 from tunebook.sources.hubs import MODELSCOPE
 from tunebook.sources.run_files import NAMES_KEY, SPLITS_KEY, Args
 from tunebook.sources.stored_settings import ROWS_KEY, as_trained
@@ -33,6 +33,7 @@ def tracked_settings(config_type: type[ModelSettings], settings: Mapping[str, An
         if name in kinds
         and uses(config_type, "train", name)
         and not _holds_paths(kinds[name])
+        and PRIVATE not in marks_of(config_type, name)
         and (kinds[name] not in (str, str | None) or name == "export_best")
     }
 

@@ -1,5 +1,7 @@
 """What the `export` verb shares between recipes: what to read, and where it may write."""
 
+import operator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +9,10 @@ from tunebook.core.errors import InputError
 from tunebook.core.files import read_versioned, require_inside
 from tunebook.core.model_files import ARGS_FILE, TEMPLATES_FOLDER, UNFINISHED
 from tunebook.settings.common import ModelSettings
-from tunebook.sources.export_record import export_record
-from tunebook.sources.models import Source, find_run_folder, find_source
-from tunebook.sources.run_files import CHECKPOINT_FILE, list_checkpoints
+from tunebook.settings.marks import Affects, flag
+from tunebook.sources.export_record import export_record, short_name
+from tunebook.sources.models import SCALE_KEYS, Source, find_run_folder, find_source
+from tunebook.sources.run_files import CHECKPOINT_FILE, NAMES_KEY, list_checkpoints
 
 
 def plan_export(config: ModelSettings, default_name: str) -> tuple[Source, Path, dict[str, Any]]:
@@ -17,12 +20,16 @@ def plan_export(config: ModelSettings, default_name: str) -> tuple[Source, Path,
 
     `--load RUN --save DIR` writes DIR. Given a run alone, by either flag, the destination is RUN/`default_name`.
     """
-    name = config.load or (config.save and str(config.save))
+    averaged = [*filter(None, [config.load]), *given] if (given := getattr(config, "average", ())) else []
+    if averaged and (len(averaged) < 2 or not config.save):
+        raise InputError("--average takes two or more runs or checkpoints, and a --save for their mean")
+    name = averaged[0] if averaged else config.load or (config.save and str(config.save))
     if not name:
         raise InputError("export needs --load: a run's folder, or one of its checkpoints")
     source = find_source(name, any_base=config.allow_other_base, revision=config.revision)
     run = find_run_folder(name) or source.run_folder
-    saves_elsewhere = config.load and config.save and config.save.resolve() != Path(name).resolve()
+    others = [find_source(each, any_base=config.allow_other_base, revision=config.revision) for each in averaged[1:]]
+    saves_elsewhere = averaged or (config.load and config.save and config.save.resolve() != Path(name).resolve())
     if config.save and saves_elsewhere:
         destination = config.save
     elif run == Path(name).absolute() and run and not _has_weights(run):
@@ -41,11 +48,34 @@ def plan_export(config: ModelSettings, default_name: str) -> tuple[Source, Path,
     if (
         config.save
         and saves_elsewhere
-        and destination.resolve() in (path.resolve() for path in (source.folder, *source.overlays))
+        and destination.resolve()
+        in (path.resolve() for each in (source, *others) for path in (each.folder, *each.overlays))
     ):
         raise InputError(f"--save {destination} would replace the weights that it is made from; name another folder")
 
-    return source, destination, _record(type(config), source, run)
+    args = _record(type(config), source, run)
+    for other in others:
+        _require_alike(type(config), source, args, other)
+    if others:
+        args.pop("exported_step", None)
+        args[NAMES_KEY]["average"] = [short_name(each.name) for each in (source, *others)]
+    return replace(source, others=tuple(others)), destination, args
+
+
+def _require_alike(config_type: type[ModelSettings], first: Source, args: dict[str, Any], other: Source) -> None:
+    own = _record(config_type, other, find_run_folder(other.name) or other.run_folder)["settings"]
+    differing = [
+        flag(name) for name in config_type.affecting(Affects.INPUT) if own.get(name) != args["settings"].get(name)
+    ]
+    if first.tuning or other.tuning:
+        scales = ([(each.tuning or {}).get(key) or None for key in SCALE_KEYS] for each in (first, other))
+        differing += ["their adapters' rank or scale"] * operator.ne(*scales)
+        bases = (each.without_adapters().fingerprint() for each in (first, other))
+        differing += ["their base model"] * operator.ne(*bases)
+    if differing:
+        raise InputError(
+            f"{first.name} and {other.name} cannot be averaged, since they differ in {', '.join(differing)}"
+        )
 
 
 def _record(config_type: type[ModelSettings], source: Source, run: Path | None) -> dict[str, Any]:

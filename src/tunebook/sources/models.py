@@ -47,6 +47,7 @@ class Source:
     tuning: dict[str, Any] | None = None  # how the overlays' added layers are built, if they have any
     below: "Source | None" = None  # without the last overlay
     revision: str | None = None  # of `name` on its hub, if one was asked for
+    others: tuple["Source", ...] = ()  # An export is then the mean of this and those.
 
     @property
     def base_name(self) -> str:

@@ -20,7 +20,7 @@ from tunebook.results import INTERVALS_KEY
 EVAL_PREFIX = "eval/"
 SECONDS_BETWEEN_LINES = 5
 COLUMNS = 120
-SHOWN_FIRST = ("loss", "margin", "lr", "grad_norm", "samples_per_s", "peak_memory_gib")
+SHOWN_FIRST = ("reward", "equal_groups", "loss", "margin", "lr", "grad_norm", "samples_per_s", "peak_memory_gib")
 
 Line = dict[str, Any]
 

@@ -1,7 +1,7 @@
 """report.html, from a run's folder and its latest evaluation."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +24,9 @@ from tunebook.training.metrics import Line, read_metrics, scores_in
 
 # Any other number in the metrics goes by its own name.
 TITLES = {
+    "reward": "Mean reward",
+    "equal_groups": "Percent of groups with equal rewards",
+    "output_tokens": "Tokens in an output",
     "loss": "Training loss",
     "margin": "Margin of the chosen answers",
     "ranked_rightly": "Percent of pairs ranked rightly",
@@ -44,6 +47,7 @@ class Report:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._samples, self._due = folder, Markup(), 0.0
+        self.groups: tuple[int, Callable[[], list[Example]]] = 0, list  # of a step of GRPO
 
     def show(self, evaluation: Evaluation, step: int) -> None:
         """Its part of the page is kept, since reading its images takes time."""
@@ -91,6 +95,8 @@ class Report:
             intervals=intervals,
             score_names=list(dict.fromkeys(name for own in scores.values() for name in own)),
             samples=self._samples,
+            groups_step=self.groups[0],
+            groups=self.groups[1](),
         )
         write_text(self._folder / "report.html", page)
 
@@ -136,6 +142,8 @@ def _acceptance(evaluation: Evaluation, error_rates: Sequence[float]) -> dict[st
     if not (evaluation.measures and all("confidence" in row for row in evaluation.predictions)):
         return None
     name, measure = next(iter(evaluation.measures)), evaluation.main_measure
+    if (measure.errors() < 0).any():  # A user's scorer need not be a rate.
+        return None
     confidences = [row["confidence"] for row in evaluation.predictions]
     groups = [subject.group for subject in evaluation.subjects] or [*map(str, range(len(confidences)))]
     curve = [(choice.share, choice.error_rate) for choice in acceptances(confidences, measure)]

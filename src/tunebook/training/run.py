@@ -16,6 +16,7 @@ from tunebook.core.files import write_json, write_text
 from tunebook.core.model_files import ARGS_FILE
 from tunebook.data.batches import Batches
 from tunebook.data.samples import Batch
+from tunebook.evaluation.examples import Example
 from tunebook.evaluation.result import Evaluation
 from tunebook.hardware import ranks
 from tunebook.hardware.memory import peak_memory_gib
@@ -288,6 +289,11 @@ class Run:
             self._report.write_if_due()
         self._clock = perf_counter()
 
+    def show_groups(self, step: int, examples: Callable[[], list[Example]]) -> None:
+        """Outputs that were drawn for training. `examples` is called when the report is next written."""
+        if self._report:
+            self._report.groups = step, examples
+
     def save_then_evaluate(self, step: int, evaluate: Callable[[], Evaluation | None]) -> bool:
         """Does each if it is due, saving first because an evaluation may fail. Returns whether to stop here."""
         if self._evaluation_due(step):
@@ -302,7 +308,7 @@ class Run:
         if not ((is_due := self._evaluation_due(step)) or is_unseen) or not (evaluation := evaluate()):
             return
         if name and name not in evaluation.scores:
-            given = ", ".join(each for each in self._config.SCORES if each in evaluation.scores)
+            given = ", ".join(each for each in self._config.directions if each in evaluation.scores)
             raise on_every_rank(
                 InputError(f"--export-best {name}: the evaluated samples give no such score, only {given}")
             )

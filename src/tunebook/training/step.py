@@ -119,7 +119,9 @@ class TrainStep:
 
         self._seed_dropout(batch.step)
         self.model.train()
-        unchecked, self._unchecked_blocks = self._unchecked_blocks, None
+        unchecked = self._unchecked_blocks if batch.micro_batches else None
+        if batch.micro_batches:
+            self._unchecked_blocks = None
         with nullcontext() if unchecked is None else expect_gradients(self.model, unchecked):
             loss = ranks.sum_over_ranks(self._accumulate(batch, loss_sum)).item() / (batch.count * batch.copies)
 

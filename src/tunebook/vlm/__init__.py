@@ -43,6 +43,7 @@ from tunebook.vlm.pages.reading import PageReader
 from tunebook.vlm.pages.rows import Page, PageFormat, Rejected, take_page_columns
 from tunebook.vlm.pages.scores import evaluate_pages
 from tunebook.vlm.planning.verb import plan_run
+from tunebook.vlm.reinforcement.policy import Policy
 from tunebook.vlm.remote.requests import chat_request, messages_asked
 from tunebook.vlm.remote.served import Served
 from tunebook.vlm.stock.anatomy import find_anatomy
@@ -63,5 +64,5 @@ __all__ = [
     "with_defaults", "without_defaults", "check_pages", "answer_rows", "read_documents", "predict_pages", "PageReader",
     "Page", "PageFormat", "Rejected", "take_page_columns", "evaluate_pages", "find_anatomy", "Exchanges",
     "check_exchange", "StockModel", "Exchange", "exchange_pair", "read_exchange", "stock_usage", "write_stock_settings",
-    "Dialogue", "loss_measure", "with_losses", "Served", "chat_request", "messages_asked",
+    "Dialogue", "loss_measure", "with_losses", "Served", "chat_request", "messages_asked", "Policy",
 ]  # fmt: skip

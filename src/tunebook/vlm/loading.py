@@ -10,7 +10,7 @@ from tunebook.core.dtype import resolve_dtype
 from tunebook.core.errors import log
 from tunebook.model.attention import resolve_attention
 from tunebook.model.nf4 import quantized_weights, require_bitsandbytes
-from tunebook.settings.language import LanguageConfig, LoraSettings
+from tunebook.settings.language import LanguageConfig, LoraSettings, PreferenceSettings
 from tunebook.sources.models import Source
 from tunebook.vlm.building.meta_model import build_without_weights, choose_storage, patch_model
 from tunebook.vlm.building.parts import Parts
@@ -43,7 +43,10 @@ def prepare(
     """
     device = resolve_device(config.device)
     dtype = resolve_dtype(config.dtype, device, model_config.dtype)
-    attention = resolve_attention("sdpa" if config.cp_size > 1 else config.attn_impl, device, dtype)
+    # transformers' flash attention can neither divide a row over ranks, nor let answers share their prompt.
+    shares = training and isinstance(config, PreferenceSettings) and config.objective != "sft"
+    is_sdpa = config.cp_size > 1 or (shares and config.attn_impl == "auto")
+    attention = resolve_attention("sdpa" if is_sdpa else config.attn_impl, device, dtype)
     fusing_on = device if npu_fusion.is_wanted(config, device) else None
     paths = choose_fast_paths(model_config, parts, attention, partial(patch_model, parts), fusing_on)
 

@@ -65,6 +65,15 @@ def cached_pictures(dataset: Illustrated, index: int) -> list[tuple[list[int], E
     return [(entry.pop(TOKENS).tolist(), entry) for entry in entries if entry] if all(entries) else None
 
 
+def _text_modules(model: PreTrainedModel) -> set[torch.nn.Module]:
+    return {*language_backbone(model).modules(), *model.get_output_embeddings().modules()}
+
+
+def trained_vision_weights(model: PreTrainedModel) -> list[str]:
+    text_side = {weight for module in _text_modules(model) for weight in module.parameters(False)}
+    return [name for name, weight in trainable_parameters(model).items() if weight not in text_side]
+
+
 def cache_vision(
     model: PreTrainedModel,
     dtype: torch.dtype,
@@ -80,9 +89,8 @@ def cache_vision(
     With `Loaded.changed`, an adapter that leaves the vision encoder alone shares the features of its base.
     Every rank must call this.
     """
-    text_modules = {*language_backbone(model).modules(), *model.get_output_embeddings().modules()}
+    text_modules, moving = _text_modules(model), trained_vision_weights(model)
     text_side = {tensor for module in text_modules for tensor in (*module.parameters(False), *module.buffers(False))}
-    moving = [name for name, weight in trainable_parameters(model).items() if weight not in text_side]
     if moving and config.cache_vision:
         raise InputError(
             f"--cache-vision needs a frozen vision encoder and projector, but these train: {first_few(moving, 2)}"

@@ -243,6 +243,8 @@ def _introduction(card: Card, is_merged: bool) -> list[str]:
         "Its revision": card.revision and card.code(card.revision),
         "This folder": form + ", with the tuned weights merged in" * is_merged,
         "Training data": _data_names(args, "data_path") or "not recorded",
+        "Reward": (reward := args.get("identity", {}).get("--reward")) and card.code(str(reward)),
+        "The mean of": _data_names(args, "average"),
         "Weights of step": args.get("exported_step"),
         "Trained with": ", ".join(f"{name} {version}" for name, version in args.get("versions", {}).items()),
     }

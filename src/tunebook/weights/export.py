@@ -26,10 +26,11 @@ from tunebook.signals import stop_signal, stopped_by
 from tunebook.sources.models import Source
 from tunebook.sources.run_files import BASE_KEY
 from tunebook.weights.adapters import stored_name
+from tunebook.weights.average import Average, widened_settings, widened_shape
 from tunebook.weights.destination import export_folder
 from tunebook.weights.layout import base_tensors, is_stored, match_layout
 from tunebook.weights.load import read_pieces
-from tunebook.weights.overlays import Overlay, open_overlays, peft_keys, stored_tensors
+from tunebook.weights.overlays import holders_of, peft_keys, stored_tensors
 from tunebook.weights.rounding import round_stochastically
 
 REHEARSAL = "rehearsal"
@@ -76,10 +77,13 @@ def _write(contents: Contents, folder: Path, args: Mapping[str, Any] | None) -> 
 
 
 class Tuned:
-    """The tensors that differ from a base model's, and a way to read each one whole."""
+    """The tensors that differ from a base model's, and a way to read each one whole.
 
-    def __init__(self, model: nn.Module, names: Collection[str], read: Fetch) -> None:
-        self.model, self.read = model, read
+    A factor is that of so many `adapters` side by side, whose mean is meant.
+    """
+
+    def __init__(self, model: nn.Module, names: Collection[str], read: Fetch, adapters: int = 1) -> None:
+        self.model, self.read, self.adapters = model, read, adapters
         self.names = [name for name in stored_tensors(model) if name in names]
 
     @classmethod
@@ -96,9 +100,9 @@ class Tuned:
     @classmethod
     def on_disk(cls, empty_model: nn.Module, source: Source) -> "Tuned":
         """What the source's checkpoints and adapters hold."""
-        holders: dict[str, Overlay] = {}
-        for overlay in open_overlays(empty_model, source):
-            holders |= dict.fromkeys(overlay.shapes, overlay)
+        if source.others:
+            return cls(empty_model, (mean := Average(empty_model, source)).names, mean.read, 1 + len(source.others))
+        holders = holders_of(empty_model, source)
         return cls(empty_model, holders, lambda name: holders[name].read(name))
 
 
@@ -138,7 +142,7 @@ def export_model(
             value = torch.empty(shapes[name], dtype=dtypes[name])
             read_pieces(files, base_layout[name], range(value.numel()), value)
         if name in adapters:
-            value = lora_update(model, adapters[name], parts).add_(value)
+            value = lora_update(model, adapters[name], parts).div_(tuned.adapters).add_(value)
         return round_stochastically(value, dtypes[name], derive_seed(args.get("settings", {}).get("seed"), name))
 
     infos = {piece.name: TensorInfo(piece.shape, dtypes[name]) for name in layout for piece in layout[name]}
@@ -176,7 +180,8 @@ def export_tuned_weights(
     is_peft = "peft_type" in tuning
     tuning = {key: without_secrets(value) if key == BASE_KEY and value else value for key, value in tuning.items()}
     description_file, weights_file = PEFT_FILES if is_peft else TUNED_FILES
-    shapes = file_shapes(tuned.model)
+    tuning = widened_settings(tuning, tuned.adapters) if tuned.adapters > 1 else tuning
+    shapes = {name: widened_shape(name, shape, tuned.adapters) for name, shape in file_shapes(tuned.model).items()}
     keys = peft_keys(tuned.model) if is_peft else {}
     names = {keys.get(name, stored_name(name)): name for name in shapes if stored_name(name) in tuned.names}
     infos = {key: TensorInfo(shapes[name], torch.float32) for key, name in names.items()}

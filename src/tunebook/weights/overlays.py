@@ -132,6 +132,11 @@ def open_overlays(model: nn.Module, source: Source) -> list[Overlay]:
     return overlays
 
 
+def holders_of(model: nn.Module, source: Source) -> dict[str, Overlay]:
+    """By stored name, the last overlay that has each tensor."""
+    return {name: overlay for overlay in open_overlays(model, source) for name in overlay.shapes}
+
+
 def load_overlays(model: nn.Module, source: Source) -> set[str]:
     """Applies them, and returns the stored names that they held."""
     overlays = open_overlays(model, source)

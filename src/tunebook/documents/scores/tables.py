@@ -63,6 +63,12 @@ def require_scorable_tables(reference: str) -> None:
         _expected_tables(reference)
 
 
+def is_table(page: str) -> bool:
+    """Whether it has nothing but tables, which is all that `teds` looks at."""
+    outside = (line for part, is_html in _split_at_html_tables(page) if not is_html for line in part.splitlines())
+    return all(line.lstrip().startswith("|") for line in outside if line.strip())
+
+
 def teds(prediction: str, reference: str) -> float | None:
     """From 0 to 1, or None if the reference has no table. The tables are paired for the highest sum, a missing or
     extra table scores 0, and the page's score is the mean. A prediction past the limits scores 0."""
@@ -70,7 +76,7 @@ def teds(prediction: str, reference: str) -> float | None:
 
     if not (expected := _expected_tables(reference)):
         return None
-    if len(prediction) > LONGEST_PREDICTION or not (predicted := _find_tables(prediction, 2 * MOST_ELEMENTS)):
+    if len(prediction) > LONGEST_PREDICTION or not (predicted := find_tables(prediction, 2 * MOST_ELEMENTS)):
         return 0.0
     pairs = [(0, 0)]
     if len(predicted) + len(expected) > 2:
@@ -82,7 +88,7 @@ def teds(prediction: str, reference: str) -> float | None:
 
 def _expected_tables(reference: str) -> list[Table]:
     require_scorable_text(reference)
-    if (tables := _find_tables(reference, MOST_ELEMENTS)) is None:
+    if (tables := find_tables(reference, MOST_ELEMENTS)) is None:
         raise BadRow(
             f"the tables of its reference have more than {MOST_ELEMENTS:,} cells, rows and tags, which is the most "
             "that can be scored. Split it into several rows"
@@ -90,7 +96,7 @@ def _expected_tables(reference: str) -> list[Table]:
     return tables
 
 
-def _find_tables(page: str, most_elements: int) -> list[Table] | None:
+def find_tables(page: str, most_elements: int) -> list[Table] | None:
     """None if they have more elements than that."""
     tables = []
     for part, is_html in _split_at_html_tables(page):
@@ -154,8 +160,12 @@ def _tree(element: etree._Element, fold_spaces: bool, depth: int = 0) -> Node:
             content.append(tag)
         if text and (inner is not element or event == "start"):
             content += " ".join(text.split()) if fold_spaces else text
-    spans = (re.match(r"\s*([0-9]{1,9})", element.get(name, "")) for name in ("colspan", "rowspan"))
-    return Node("td", spans=tuple(int(span[1]) if span else 1 for span in spans), content=tuple(content))
+    return Node("td", spans=spans_of(element), content=tuple(content))
+
+
+def spans_of(cell: etree._Element) -> tuple[int, ...]:
+    spans = (re.match(r"\s*([0-9]{1,9})", cell.get(name, "")) for name in ("colspan", "rowspan"))
+    return tuple(int(span[1]) if span else 1 for span in spans)
 
 
 def _score(distance: np.ndarray | float, said: np.ndarray | int, wanted: int, tags_in_cells: int) -> np.ndarray:

@@ -159,7 +159,7 @@ class Saver:
         name = self._settings.export_best
         if name is None:
             return 0
-        sign = 1 if self._settings.SCORES[name] == "min" else -1
+        sign = 1 if self._settings.directions[name] == "min" else -1
         history = [(step, scores.get(name)) for step, scores in self._metrics.evaluations.items() if step > 0]
         ranked = [(sign * value, step) for step, value in history if value is not None and math.isfinite(value)]
         return min(ranked, default=(0, 0))[1]

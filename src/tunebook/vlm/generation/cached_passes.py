@@ -45,7 +45,7 @@ def run_prompts(
     starts = [0, *accumulate(len(sample.input_ids) for sample in samples)]
     spans = {place: Span(slot, 0, samples[place].prompt_length) for place, slot in slots.items()}
     ends = [starts[place] + span.tokens - 1 for place, span in spans.items()]
-    inputs = model_inputs(model, samples, dtype) | {"through_cache": cache.filling(spans)}
+    inputs = model_inputs(model, samples, dtype) | {"attend_through": cache.filling(spans)}
     return _logits(model, inputs, own_rows(model, starts[-1])[ends], samples if scored else None)
 
 
@@ -62,7 +62,7 @@ def run_tokens(
     own = context.own_tokens(count) if context else range(count)
     inputs = layout_inputs(model, positions, [count]) | {
         "input_ids": functional.pad(tokens, (0, max(0, own.stop - count)))[None, own.start : own.stop],
-        "through_cache": cache.continuing(spans, compute_device(model)),
+        "attend_through": cache.continuing(spans, compute_device(model)),
     }
     return _logits(model, inputs, own_rows(model, count)[wanted])
 

@@ -34,10 +34,14 @@ class Choices:
         scores = logits = logits.float()
         if self._decoding.score_filter:
             scores = self._filtered(scores)
+        if forbidden := [token for token in self._decoding.forbidden if 0 <= token < scores.shape[1]]:
+            scores = scores.index_fill(1, to_device(torch.tensor(forbidden), scores.device), -torch.inf)
         for ban in {spot.row.ban for spot in self._spots}:
             scores = self._without_repeats(scores, ban) if ban else scores
         tokens = self._draw(scores) if any(spot.row.temperature for spot in self._spots) else scores.argmax(dim=1)
         self._tokens.append(tokens)
+        if self._decoding.tempered and self._decoding.sampling:
+            logits = logits / self._decoding.sampling.temperature
         self._log_probabilities.append(logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0])
         return tokens
 

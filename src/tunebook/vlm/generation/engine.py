@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from tunebook.hardware import ranks
+from tunebook.hardware.blocked_weights import BlockedWeights
 from tunebook.hardware.memory import free_bytes, runs_on_cpu, to_device
+from tunebook.hardware.products import prefers_onednn
 from tunebook.model.parallel import compute_device
 from tunebook.signals import stop_signal
 from tunebook.vlm.generation.cached_passes import run_idle, run_prompts, run_tokens
@@ -25,6 +29,7 @@ PASSES_PER_WAIT = 4  # on an accelerator. A row that ends runs on until the last
 # A guess takes a row's place in the pass, which costs little while there are few.
 FEW_ROWS, LEAST_CHANCE_IN_FEW, LEAST_CHANCE = 4, 0.4, 0.6
 LEAST_GAIN = 0.25  # Drafts make an accelerator wait for each pass, so they must promise so many more tokens.
+PASSES_BEFORE_BLOCKING = 64  # To copy the weights takes about as long as it then saves in so many.
 
 
 @dataclass(eq=False)
@@ -60,6 +65,10 @@ class Engine:
         self._passes = 1 if on_cpu or decoding.score_filter else PASSES_PER_WAIT
         self._seats: dict[int, _Seat] = {}  # by slot
         self._finished: list[Row] = []
+        # Sharded weights come and go.
+        self._may_block = on_cpu and prefers_onednn() and not isinstance(model, FSDPModule)
+        self._decoded = 0
+        self._blocked: BlockedWeights | None = None
 
     def expect(self, prompt_tokens: int, outputs: int) -> int:
         """Sizes the cache for prompts of about so many tokens. Returns how many rows it could hold."""
@@ -132,8 +141,16 @@ class Engine:
                 yield rows
             if not unready:
                 return
-            self._decode(drafts, 1 if drafting else self._passes)
+            with self._fastest_weights():
+                self._decode(drafts, 1 if drafting else self._passes)
             self._settle()
+
+    def _fastest_weights(self) -> AbstractContextManager[None]:
+        self._decoded += self._may_block
+        if self._decoded == PASSES_BEFORE_BLOCKING:
+            room = CACHE_SHARE * (free_bytes(self._device) - self._cache.nbytes)
+            self._blocked = BlockedWeights(self._model.parameters(), room)
+        return self._blocked.used() if self._blocked else nullcontext()
 
     def _drafts(self) -> dict[int, list[int]]:
         if not self._decoding.drafts or self._decoding.score_filter:

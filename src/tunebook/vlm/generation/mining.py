@@ -22,7 +22,9 @@ from tunebook.data.selection import Selection
 from tunebook.hardware import ranks
 from tunebook.journal import Journal
 from tunebook.results import require_free
+from tunebook.scorers.judge import Judge
 from tunebook.settings.language import PreferenceConfig
+from tunebook.settings.rewards import RewardConfig
 from tunebook.sources.models import Source
 from tunebook.sources.run_files import is_run
 from tunebook.vlm.generation.rows import Generated
@@ -58,6 +60,8 @@ class Miner(Generic[T]):
     badness: Callable[[T, Output], float]
     # The row of a pair. The function turns an image into the value that names it.
     as_pair: Callable[[T, Output, Callable[[Media], Any]], Row]
+    # With --metric, this takes the place of `badness`.
+    judge: Callable[[Selection[T]], Judge] | None = None
 
 
 def mine_pairs(miner: Miner[Any], config: PreferenceConfig, source: Source) -> None:
@@ -66,13 +70,18 @@ def mine_pairs(miner: Miner[Any], config: PreferenceConfig, source: Source) -> N
     ranks.on_main(partial(_require_place, folder))
     dataset = miner.make_dataset(open_without_held_out(config, miner.reader))
     config = with_room_for_answers(config, dataset)
+    has_metric = isinstance(config, RewardConfig) and config.metric
+    if judge := miner.judge(dataset.records) if miner.judge and has_metric else None:
+        judge.rehearse(training=False)
+        if not judge.has_references:
+            raise InputError("pairs takes each row's reference as the chosen answer, so every row needs one")
 
     with ExitStack() as stack:
         work: list[_Work] = []  # on rank 0
 
         def begin() -> list[int]:
             keys = _keys(dataset, config, source)
-            work.append(_Work(miner, dataset, stack.enter_context(Journal(folder)), keys, folder))
+            work.append(_Work(miner, dataset, stack.enter_context(Journal(folder)), keys, folder, judge))
             return work[0].unanswered()
 
         if unanswered := ranks.on_main(begin):
@@ -118,6 +127,7 @@ class _Work:
     journal: Journal
     keys: dict[int, str]
     folder: Path
+    judge: Judge | None
 
     def unanswered(self) -> list[int]:
         indices = [index for index, key in self.keys.items() if key not in self.journal]
@@ -158,7 +168,10 @@ class _Work:
 
     def _choose(self, index: int, stored: list[tuple[str, bool]]) -> tuple[str, Row | None]:
         record, outputs = self.dataset.records[index], [Output(*each) for each in stored]
-        badness = {output: self.miner.badness(record, output) for output in dict.fromkeys(outputs)}
+        badness = {
+            each: self.judge.badness(index, each.text, each.stopped) if self.judge else self.miner.badness(record, each)
+            for each in dict.fromkeys(outputs)
+        }
         wrong = sorted((output for output in badness if badness[output] > 0), key=lambda output: -badness[output])
         for output in wrong:
             with suppress(BadRow):  # Training must be able to read it.

@@ -25,6 +25,11 @@ class Generated:
     stopped: bool  # false if it reached the length cap, or was given up
     # Of each token and the stop token, as the model gave them: before any filter or temperature.
     log_probabilities: list[float] = field(default_factory=list, compare=False)
+    stop_token: int | None = field(default=None, compare=False)
+
+    @property
+    def with_stop_token(self) -> list[int]:
+        return self.tokens if self.stop_token is None else [*self.tokens, self.stop_token]
 
     @property
     def confidence(self) -> float:
@@ -53,6 +58,8 @@ class Decoding:
     # Tokens that a sample's output may repeat, such as a PDF's text layer. They change the time, not the output.
     hint: Callable[[TextSample], Sequence[int]] | None = None
     drafts: bool = True
+    forbidden: Sequence[int] = ()  # tokens
+    tempered: bool = False  # Log-probabilities are then those at the temperature.
 
 
 @dataclass(eq=False)
@@ -71,6 +78,7 @@ class Row:
         self.tokens: list[int] = []
         self.log_probabilities: list[float] = []
         self.stopped = self.done = False
+        self._stop_token: int | None = None
         sampling, draw = self.decoding.sampling, self.draw - self.decoding.likeliest_first
         self.temperature = sampling.temperature if sampling and draw >= 0 else 0.0
         seed = derive_seed(sampling.seed if sampling else 0, "sampling", self.sample.index, *[draw] * (draw > 0))
@@ -87,7 +95,7 @@ class Row:
         decoding = self.decoding
         self.log_probabilities.append(log_probability)
         if token in decoding.stop_tokens:
-            self.stopped = self.done = True
+            self.stopped, self.done, self._stop_token = True, True, token
             return
         self.tokens.append(token)
         is_given_up = decoding.watch and not self.first_try and decoding.watch(self.sample, self.tokens)
@@ -100,7 +108,7 @@ class Row:
         return replace(self, ban=ban, first_try=self.output())
 
     def output(self) -> Generated:
-        parts = self.tokens, self.stopped, self.log_probabilities
+        parts = self.tokens, self.stopped, self.log_probabilities, self._stop_token
         return SecondTry(*parts, first_try=self.first_try) if self.first_try else Generated(*parts)
 
 

@@ -13,7 +13,7 @@ from tunebook.hardware.memory import runs_on_cpu, to_device
 
 KEYS_MULTIPLE = 256  # An accelerator then meets few shapes.
 # Takes the attention of packed samples, and then the arguments of `sdpa_by_segment`.
-ThroughCache = Callable[..., torch.Tensor]
+AttendThrough = Callable[..., torch.Tensor]
 
 
 class Span(NamedTuple):
@@ -32,12 +32,16 @@ class SlotCache:
         self.bytes_per_token: dict[nn.Module, int] = {}
         self._layers: dict[nn.Module, list[torch.Tensor]] = {}
 
+    @property
+    def nbytes(self) -> int:
+        return self.slots * self.length * sum(self.bytes_per_token.values())
+
     def copy(self, source: int, target: int, tokens: int) -> None:
         for layer in self._layers.values():
             for states in layer:
                 states[target, :, :tokens] = states[source, :, :tokens]
 
-    def filling(self, prompts: dict[int, Span]) -> ThroughCache:
+    def filling(self, prompts: dict[int, Span]) -> AttendThrough:
         """For a pass over whole samples. It keeps the `prompts` among them, given by their place in the row."""
 
         def attend(plain: Any, module: nn.Module, query: Any, key: Any, value: Any, lengths: Any, **kwargs: Any) -> Any:
@@ -49,7 +53,7 @@ class SlotCache:
 
         return attend
 
-    def continuing(self, spans: Sequence[Span], device: torch.device) -> ThroughCache:
+    def continuing(self, spans: Sequence[Span], device: torch.device) -> AttendThrough:
         """For a pass in which each span follows what its slot has. Any further tokens in the row are padding."""
         homes = [(span.slot, span.start + offset) for span in spans for offset in range(span.tokens)]
         slots, places = to_device(torch.tensor(homes, dtype=torch.long).view(-1, 2).T, device)

@@ -22,6 +22,8 @@ class TextSample(Sample):
     media: dict[str, torch.Tensor] = field(default_factory=dict)  # model inputs that join along dimension 0
     # In a preference pair, whose `tokens` count both answers: the sample with the rejected one, without its media.
     rejected: "TextSample | None" = None
+    # Neighbours in a micro-batch that have the same key have the same prompt and media, which then run once.
+    prompt_key: object = None
     # Set by the vision cache: its key for the media, and what takes their features once they are computed.
     media_key: str = ""
     keep_features: Callable[[torch.Tensor], None] | None = None
@@ -55,13 +57,30 @@ def paired(chosen: TextSample, rejected: TextSample, *, training: bool) -> TextS
 
 
 def both_answers(samples: Sequence[TextSample]) -> list[TextSample]:
-    """Each pair becomes two samples, the chosen first. They share one `media`, which is therefore encoded once."""
+    """Each pair becomes two samples, the chosen first. Their media are encoded once, and so is a prompt they share."""
     found = []
     for sample in samples:
-        if sample.rejected:
-            found.append(replace(sample, rejected=None, tokens=sample.tokens - sample.rejected.tokens))
-        found.append(replace(sample.rejected, media=sample.media) if sample.rejected else sample)
+        if not (rejected := sample.rejected):
+            found.append(sample)
+            continue
+        ends_in_answer = all(each.prompt_length < len(each.input_ids) for each in (sample, rejected))
+        key = object() if ends_in_answer and prompt_of(sample).input_ids.equal(prompt_of(rejected).input_ids) else None
+        found.append(replace(sample, rejected=None, tokens=sample.tokens - rejected.tokens, prompt_key=key))
+        found.append(replace(rejected, media=sample.media, prompt_key=key))
     return found
+
+
+def borrowed_tokens(samples: Sequence[TextSample]) -> list[int]:
+    """Of each one's first tokens, how many the sample before it has brought already."""
+    keys = [None, *(sample.prompt_key for sample in samples)]
+    return [
+        each.prompt_length * (key is not None and each.prompt_key is key)
+        for each, key in zip(samples, keys, strict=False)
+    ]
+
+
+def tokens_run(samples: Sequence[TextSample]) -> int:
+    return sum(sample.tokens for sample in samples) - sum(borrowed_tokens(samples))
 
 
 def with_stand_in(micro_batch: MicroBatch[TextSample], stand_in: MakeDummy) -> list[TextSample]:

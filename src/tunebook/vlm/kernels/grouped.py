@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers.integrations import moe
 
-from tunebook.hardware.products import add_weight_gradient, product, suits_onednn
+from tunebook.hardware import blocked_weights
+from tunebook.hardware.products import FEWEST_WEIGHTS, add_weight_gradient, product, suits_onednn
 
 WIDEST_NARROW = 128  # an adapter's rank
 # To copy so many weights takes about as long as to wait for the device and launch each expert's product.
@@ -173,7 +174,8 @@ def has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 def grouped_linear(rows: torch.Tensor, weight: torch.Tensor, groups: Groups) -> torch.Tensor:
     """[M, out], from rows [M, in] and weight [E, out, in]."""
     if has_grouped_kernel(weight.device, weight.dtype):
-        return (by_expert if suits_onednn(weight) else in_kernel)(rows, weight, groups)
+        has_copies = blocked_weights.in_use.get() and weight.shape[1:].numel() >= FEWEST_WEIGHTS
+        return (by_expert if has_copies or suits_onednn(weight) else in_kernel)(rows, weight, groups)
     spares_the_wait = groups.counts is None and not torch.is_grad_enabled()
     are_few = spares_the_wait and len(rows) * weight.shape[1:].numel() <= MOST_GATHERED
     return (in_blocks if are_few or min(weight.shape[1:]) <= WIDEST_NARROW else by_expert)(rows, weight, groups)

@@ -39,6 +39,13 @@ def is_packing(model: nn.Module) -> bool:
     return isinstance(language_backbone(model).forward, _PackedForward)
 
 
+def shares_prompts(model: nn.Module) -> bool:
+    """Whether a pass with gradients may have `attend_through`."""
+    backbone: Any = language_backbone(model)
+    implementation = backbone.config._attn_implementation
+    return is_packing(model) and implementation != "eager" and "flash" not in implementation
+
+
 def use_segment_attention(backbone: Any, name: str, attend: Callable[..., torch.Tensor]) -> None:
     """Packed samples go to `attend`, which is called as `sdpa_by_segment` is. Any other input goes to SDPA."""
 
@@ -50,12 +57,12 @@ def use_segment_attention(backbone: Any, name: str, attend: Callable[..., torch.
         attention_mask: torch.Tensor | None,
         segment_lengths: list[int] | None = None,
         across_ranks: Callable[..., torch.Tensor] | None = None,
-        through_cache: Callable[..., torch.Tensor] | None = None,
+        attend_through: Callable[..., torch.Tensor] | None = None,
         **kwargs: Any,
     ) -> tuple[torch.Tensor, None]:
         if segment_lengths is None:
             return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-        own = partial(through_cache, attend) if through_cache else attend
+        own = partial(attend_through, attend) if attend_through else attend
         whole = partial(across_ranks, own) if across_ranks else own
         return whole(module, query, key, value, segment_lengths, **kwargs), None
 
@@ -66,7 +73,7 @@ def use_segment_attention(backbone: Any, name: str, attend: Callable[..., torch.
 
 @contextmanager
 def segment_attention(model: nn.Module) -> Iterator[None]:
-    """For passes with `through_cache`, which transformers' flash attention does not take."""
+    """For passes with `attend_through`, which transformers' flash attention does not take."""
     backbone: Any = language_backbone(model)
     if "flash" not in (implementation := backbone.config._attn_implementation):
         yield

@@ -125,10 +125,10 @@ def enable_chunked_loss(model: PreTrainedModel) -> None:
     def forward(self: PreTrainedModel, *args: Any, scoring: Any = None, **inputs: Any) -> Any:
         if scoring is None:
             return stock_forward(self, *args, **inputs)
-        rows, targets, weights, logit_rows = scoring
-        needed = rows if logit_rows is None else torch.cat([rows, logit_rows])
-        hidden, head = self.base_model(**inputs, needed_rows=needed)[0].flatten(0, 1), self.get_output_embeddings()
-        return head(hidden[rows], targets, weights), None if logit_rows is None else head(hidden[logit_rows])
+        rows, targets, weights, logit_rows, temperature = scoring
+        hidden, head = self.base_model(**inputs)[0].flatten(0, 1), self.get_output_embeddings()
+        scored = hidden[rows] if temperature == 1 else hidden[rows] / temperature
+        return head(scored, targets, weights), None if logit_rows is None else head(hidden[logit_rows])
 
     if type(head) is nn.Linear and head.bias is None:
         head.__class__ = _ChunkedHead
@@ -136,9 +136,10 @@ def enable_chunked_loss(model: PreTrainedModel) -> None:
         skip_unread_rows(language_backbone(model))
 
 
-def token_log_probabilities(loaded: Loaded, samples: Sequence[TextSample]) -> torch.Tensor:
+def token_log_probabilities(loaded: Loaded, samples: Sequence[TextSample], *, temperature: float = 1.0) -> torch.Tensor:
     """One fp32 value for each supervised token, sample after sample. Every rank must call this."""
-    return _score(loaded.model, samples, model_inputs(loaded.model, samples, loaded.dtype), weights=None)[0]
+    inputs = model_inputs(loaded.model, samples, loaded.dtype)
+    return _score(loaded.model, samples, inputs, weights=None, temperature=temperature)[0]
 
 
 def next_token_loss(model: PreTrainedModel, samples: Sequence[TextSample], dtype: torch.dtype) -> torch.Tensor:
@@ -166,6 +167,7 @@ def _score(
     inputs: dict[str, Any],
     weights: torch.Tensor | None,
     logit_rows: torch.Tensor | None = None,
+    temperature: float = 1.0,
 ) -> tuple[Any, torch.Tensor | None]:
     """The log-probabilities; or given `weights`, the loss and each token's part of it. And any logits."""
     device, supervised = compute_device(model), torch.cat([sample.supervised for sample in samples])
@@ -174,9 +176,14 @@ def _score(
     targets = torch.cat([sample.input_ids for sample in samples])[supervised]
     own = (rows != ELSEWHERE).nonzero()[:, 0]
     own_rows, own_targets, places = (to_device(each, device) for each in (rows[own], targets[own], own))
-    scoring = own_rows, own_targets, None if weights is None else weights[places], logit_rows
-    is_chunked = isinstance(model.get_output_embeddings(), _ChunkedHead)
-    result, logits = model(**inputs, scoring=scoring) if is_chunked else _score_whole_logits(model, inputs, *scoring)
+    scoring = own_rows, own_targets, None if weights is None else weights[places], logit_rows, temperature
+    if isinstance(model.get_output_embeddings(), _ChunkedHead):
+        # Several answers may follow one row, whose gradient must not be counted once for each.
+        needed = to_device(torch.tensor(sorted({*rows[own].tolist()}), dtype=torch.long), device)
+        needed = needed if logit_rows is None else torch.cat([needed, logit_rows])
+        result, logits = model(**inputs, scoring=scoring, needed_rows=needed)
+    else:
+        result, logits = _score_whole_logits(model, inputs, *scoring)
     if not (context := context_of(model)):
         return result, logits
     if weights is None:
@@ -191,6 +198,7 @@ def _score_whole_logits(
     targets: torch.Tensor,
     weights: torch.Tensor | None,
     logit_rows: torch.Tensor | None,
+    temperature: float,
 ) -> tuple[Any, torch.Tensor | None]:
     shape, further = inputs["input_ids"].shape, None
     rows = rows if logit_rows is None else torch.cat([rows, logit_rows])
@@ -199,5 +207,5 @@ def _score_whole_logits(
     logits = model(**inputs, logits_to_keep=rows).logits.flatten(0, -2).float()
     if logit_rows is not None:
         logits, further = logits[: len(targets)], logits[len(targets) :].clone()
-    losses = functional.cross_entropy(logits, targets, reduction="none")
+    losses = functional.cross_entropy(logits if temperature == 1 else logits / temperature, targets, reduction="none")
     return -losses if weights is None else ((losses * weights).sum(), losses * weights), further

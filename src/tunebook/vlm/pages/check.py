@@ -41,4 +41,6 @@ def check_pages(
         records = form.open_unlabelled(config) if is_input else open_evaluation(config, form.reader(config))
         datasets = [for_evaluation(records, config)]
         config = with_room_for_answers(config, *datasets)
+    for dataset in () if is_input else datasets:
+        form.judge(dataset.records, config).show_examples(training=dataset.training)
     check_records(datasets, warnings_of)

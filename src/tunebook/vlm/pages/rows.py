@@ -27,6 +27,8 @@ from tunebook.documents import (
     require_scorable_page,
     take_donut,
 )
+from tunebook.scorers.built_in import boxes_in
+from tunebook.scorers.judge import Judge, take_scorer_fields
 from tunebook.settings.pages import PageConfig
 from tunebook.vlm.inputs.lengths import note_text
 
@@ -102,6 +104,13 @@ class PageFormat:
         text, boxes = self.split_layout(row["prediction"])
         return row | {"text": text, "boxes": boxes}
 
+    def judge(self, records: Selection[Any], config: PageConfig) -> Judge:
+        def split_markup(text: str) -> tuple[str, list[Any]]:
+            plain, layout = self.split_layout(text)
+            return plain, [each["box"] for each in layout] or boxes_in(plain)
+
+        return Judge(records, config, lambda page: page.text, split_markup, normalisation(config))
+
     def reader(self, config: PageConfig, *, needs_text: bool = True, training: bool = False) -> Reader[Any]:
         """For `training` the objective says whether rows are preference pairs. Otherwise they may be."""
         documents, are_pairs = _documents(config, needs_text), config.trains_on_pairs if training else None
@@ -136,7 +145,7 @@ class PageFormat:
         if not page.images:
             _require_text_alone(fields, page.prompt, names)
             fields.notes.append("have no image, and are text alone")
-        if needs_text and text is None:
+        if needs_text and text is None and config.needs_references(training=is_pair is not None):
             raise BadRow(f"it has no text; its fields are {', '.join(names)}. --columns THEIRS=text names the one")
         if is_pair and page.rejected is None:
             raise BadRow("it has no rejected text, which --objective dpo and simpo need. `pairs` makes some")
@@ -145,8 +154,10 @@ class PageFormat:
         if needs_text and text and CONTROL.search(text):
             fields.notes.append("have control characters in their text, which are learned too")
         note_text(fields, config, page.text_bytes(), len(text.encode()) + 1 if text and needs_text else 0)
-        if needs_text and text and (is_pair is None or config.val_ratio):  # It may be scored.
+        if needs_text and text and (is_pair is None or config.val_ratio or config.reinforces):  # It may be scored.
             require_scorable_page(text, normalisation(config), self.without_markup)
+        if needs_text:
+            take_scorer_fields(fields, config)
         return page
 
 

@@ -30,7 +30,8 @@ def evaluate_pages(
     most_generated: int | None = None,
 ) -> Evaluation:
     """Every rank must call this."""
-    normalise = normalisation(config)
+    normalise, judge = normalisation(config), form.judge(dataset.records, config)
+    compares = scored and judge.has_references
 
     def compared(row: dict[str, Any]) -> tuple[str, str]:
         convert = str if form.scores_markup else form.without_markup
@@ -38,7 +39,7 @@ def evaluate_pages(
 
     def row_of(index: int, describe: Callable[[str | None], dict[str, Any]]) -> dict[str, Any]:
         row = {"id": dataset.records.id(index), **describe(dataset.records[index].text)}
-        return row | (compare_page(*compared(row), normalise, form.without_markup) if scored else {})
+        return row | (compare_page(*compared(row), normalise, form.without_markup) if compares else {})
 
     losses: dict[str, float] = {}
     if isinstance(loaded, Served):
@@ -54,11 +55,11 @@ def evaluate_pages(
             config,
             lambda sample, output: row_of(sample.index, partial(reader.describe, output)),
             stop_tokens=dataset.stop_tokens,
-            scored=scored,
+            scored=compares,
             most_generated=most_generated,
             generator=reader.generator(dataset, None if scored else config),
         )
-    by_source = dataset.sources.scores(rows, page_scores if scored else lambda _: {})
+    by_source = dataset.sources.scores(rows, page_scores if compares else lambda _: {})
     indices, predictions = list(rows), list(rows.values())
     retried, capped = ([row["id"] for row in predictions if row[fault]] for fault in ("retried", "reached_cap"))
     warn_of_faults(retried, capped, config)
@@ -66,20 +67,24 @@ def evaluate_pages(
         return Evaluation(losses, predictions)
 
     log.info("scored with %s", normalise)
+    subjects = gather_subjects(indices, lambda index: _subject(dataset.records[index]))
+    if not compares:
+        return judge.added_to(Evaluation({}, predictions, subjects=subjects, rules=vars(normalise)), indices)
     wrong = sorted((n for n, row in enumerate(predictions) if row["cer"]), key=lambda n: -predictions[n]["cer"])
     worst = [
         _example(n, dataset.records[indices[n]], predictions[n], compared(predictions[n]), config)
         for n in wrong[: Example.SHOWN]
     ]
-    return Evaluation(
+    evaluation = Evaluation(
         with_losses(page_scores(predictions), losses) | by_source,
         predictions,
         {"normalisation.json": vars(normalise)},
         worst,
         measures=page_measures(predictions) | (loss_measure(predictions) if most_generated is None else {}),
         rules=vars(normalise),
-        subjects=gather_subjects(indices, lambda index: _subject(dataset.records[index])),
+        subjects=subjects,
     )
+    return judge.added_to(evaluation, indices)
 
 
 def _subject(page: Page) -> Subject:

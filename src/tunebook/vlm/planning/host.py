@@ -7,6 +7,7 @@ import torch
 from tunebook.data.workers import STEPS_PER_WORKER
 from tunebook.settings.language import LanguageConfig
 from tunebook.settings.mesh import Mesh
+from tunebook.settings.rewards import draws_in_training
 from tunebook.vlm.planning.weights import FP32_BYTES, Weights
 from tunebook.vlm.planning.workload import Workload
 
@@ -24,6 +25,8 @@ def host_bytes(
         "checkpoint": ranks * snapshot,
         "samples": ranks * (1 + STEPS_PER_WORKER * workers) * lot,
     }
+    if draws_in_training(config) and getattr(config, "beta", 0):
+        parts["reference"] = ranks * stored["gradients"]
     return parts | {"total": sum(parts.values())}
 
 

@@ -15,6 +15,7 @@ import torch
 from tunebook.hardware.peak import peak_tflops
 from tunebook.hardware.products import product
 from tunebook.settings.language import LanguageConfig
+from tunebook.settings.rewards import draws_in_training
 from tunebook.training.run import STEPS_TO_CHOOSE_FROM
 from tunebook.vlm.planning.planner import Devices
 
@@ -58,6 +59,12 @@ def estimate_hours(work: Work, config: LanguageConfig, devices: Devices, dtype: 
     seconds = work.steps * later + min(work.steps, work.steps_per_epoch) * (first - later)
     if spared and work.steps > work.steps_per_epoch:
         assumed.append("the vision encoder's features fit in the cache, so it runs in the first epoch only")
+    token = _token_seconds(work, config, dtype, on_cpu) + work.token["received"] / (links * 1e9)
+    if draws := draws_in_training(config):
+        turns = math.ceil(draws * config.global_batch_size / (config.planned_rows * config.data_ranks(devices.count)))
+        seconds += work.steps * config.max_new_tokens * token * [turns if on_cpu else 1, turns]
+        assumed.append(f"{draws} outputs for each row, which all reach --max-new-tokens and are all trained on")
+        assumed += ["no time for scoring them" + ", or for the reference's passes" * bool(getattr(config, "beta", 0))]
     if work.held_out:
         interval = config.eval_interval or math.ceil(work.steps / (STEPS_TO_CHOOSE_FROM if config.export_best else 1))
         earlier = config.eval_first + (work.steps - 1) // interval
@@ -66,7 +73,6 @@ def estimate_hours(work: Work, config: LanguageConfig, devices: Devices, dtype: 
         answers = work.held_out + earlier * len(range(work.held_out)[: config.eval_generate])
         lengths = np.minimum(ANSWER_LENGTHS * work.answer_tokens, config.max_new_tokens)
         batches = answers / (config.planned_rows * config.data_ranks(devices.count))
-        token = _token_seconds(work, config, dtype, on_cpu) + work.token["received"] / (links * 1e9)
         seconds += batches * lengths * token
         assumed.append(
             f"{earlier + 1} evaluation(s) of {work.held_out:,} samples, with answers of {lengths[0]:.0f} to "

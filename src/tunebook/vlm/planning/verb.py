@@ -20,9 +20,10 @@ from tunebook.data.sampling import Limits
 from tunebook.settings.common import Settings
 from tunebook.settings.language import LanguageConfig, MeshSettings
 from tunebook.settings.mesh import Mesh
+from tunebook.settings.rewards import draws_in_training
 from tunebook.sources.models import Source
 from tunebook.vlm.building.parts import Parts
-from tunebook.vlm.inputs.samples import TextSample, with_stand_in
+from tunebook.vlm.inputs.samples import TextSample, tokens_run, with_stand_in
 from tunebook.vlm.passes import TextDataset
 from tunebook.vlm.planning.advice import advise, describe
 from tunebook.vlm.planning.host import disk_bytes
@@ -30,7 +31,7 @@ from tunebook.vlm.planning.hours import Work, estimate_hours
 from tunebook.vlm.planning.planner import GIB, Devices, Job, Plan, Planner, usable_bytes
 from tunebook.vlm.planning.tally import COLLECTIVES
 from tunebook.vlm.planning.trace import Tracer
-from tunebook.vlm.planning.workload import NO_DATA, Data, find_workload, text_sample
+from tunebook.vlm.planning.workload import NO_DATA, Data, find_workload, fullest_group, packed_groups, text_sample
 
 STEPS_WITHOUT_DATA = 1000
 
@@ -109,14 +110,20 @@ def memory_plan(planner: Planner, config: LanguageConfig, devices: Devices) -> t
     on_disk = disk_bytes(weights, config, planner.workload.steps, stored, is_adapter=is_adapter)
 
     micro_batches, _ = planner.workload.micro_batches(config, planner.workload.data_ranks, padded=False)
-    tokens = max((sum(sample.tokens for sample in samples) for samples in micro_batches), default=0)
+    tokens = max(map(tokens_run, micro_batches), default=0)
     counts = (f"{count:,}" for count in (weights.parameters, weights.trainable, tokens))
     log.info("%s parameters, %s trainable; %s tokens in the fullest micro-batch", *counts)
     if devices.count > 1:
         log.info("%s", plan.mesh)
     notes = dict.fromkeys(("weights", "gradients", "optimizer"), "on the host" * plan.mesh.cpu_offload)
     _print_sizes(
-        "per device", plan.per_device, notes | {"evaluation": "in place of gradients, activations and buffers"}
+        "per device",
+        plan.per_device,
+        notes
+        | {
+            "evaluation": "or drawing a group, " * bool(draws_in_training(config))
+            + "in place of gradients, activations and buffers"
+        },
     )
     _print_sizes("host memory per node", plan.per_node, {"checkpoint": "while one is written in the background"})
     _print_sizes(
@@ -163,6 +170,10 @@ def _cost_plan(tracer: Tracer, config: LanguageConfig, mesh: Mesh, dataset: Text
     batches = Batches(dataset, one_step, limits=limits, planned_ranks=mesh.world_size)
     (batch,) = batches.after(0)
     micro_batches = [with_stand_in(micro_batch, dataset.stand_in) for micro_batch in batch.micro_batches]
+    if draws_in_training(config):
+        groups = [fullest_group(each, config) for own in batch.micro_batches for each in own.samples]
+        micro_batches = [[*draws] for draws in packed_groups(groups, config, not tracer.paths.packing)]
+        batch = replace(batch, tokens=sum(map(tokens_run, micro_batches)))
     step, token = tracer.costs(mesh, micro_batches, recompute=config.recompute, rows=config.planned_rows)
 
     received = {name: step[name] for name in COLLECTIVES}

@@ -16,10 +16,12 @@ from tunebook.data.costs import sample_costs
 from tunebook.data.sampling import Limits, assign_to_ranks, pack
 from tunebook.hardware import ranks
 from tunebook.settings.language import LanguageConfig, PreferenceSettings
+from tunebook.settings.rewards import draws_in_training
 from tunebook.vlm.building.parts import Parts
 from tunebook.vlm.generation.stream import prompts_at_once
-from tunebook.vlm.inputs.samples import TextSample, join_media, paired
+from tunebook.vlm.inputs.samples import TextSample, join_media, paired, tokens_run
 from tunebook.vlm.passes import TextDataset
+from tunebook.vlm.reinforcement.groups import Draw, continued, pack_groups
 
 # For training and for evaluation.
 Data = tuple[TextDataset | None, TextDataset | None]
@@ -37,21 +39,30 @@ class Workload:
     held_out: list[list[TextSample]] = field(default_factory=list)
     data_ranks: int = 1  # that the lots were dealt to
     steps: int | None = None
+    # For GRPO: the groups that are drawn for each of the lots.
+    groups: list[list[list[Draw]]] = field(default_factory=list)
 
     @property
     def longest(self) -> int:
         return max((sample.tokens for lot in self.lots for sample in lot), default=0)
 
     def _lots_for(self, data_ranks: int) -> Iterator[list[TextSample]]:
-        """On more ranks a lot keeps its longest samples, and on fewer it gets them again."""
-        for lot in self.lots:
-            longest_first = cycle(sorted(lot, key=lambda sample: -sample.tokens))
-            yield [*islice(longest_first, math.ceil(len(lot) * self.data_ranks / data_ranks))]
+        return (self._share(_longest_first(lot), data_ranks) for lot in self.lots)
+
+    def _share(self, lot: list[Any], data_ranks: int) -> list[Any]:
+        """On more ranks a lot keeps its first members, and on fewer it gets them again."""
+        return [*islice(cycle(lot), math.ceil(len(lot) * self.data_ranks / data_ranks))]
+
+    def with_groups(self, config: LanguageConfig) -> "Workload":
+        lots = self.lots if draws_in_training(config) else []
+        return replace(self, groups=[[fullest_group(each, config) for each in _longest_first(lot)] for lot in lots])
 
     def micro_batches(self, config: LanguageConfig, data_ranks: int, *, padded: bool) -> tuple[list[Any], bool]:
         """The heaviest ones, and whether a step has several."""
         limits = Limits(config.micro_batch_size or config.global_batch_size, config.token_limit())
-        by_lot = [_packed(lot, limits, padded) for lot in self._lots_for(data_ranks)]
+        by_lot: list[Any] = [
+            packed_groups(self._share(groups, data_ranks), config, padded) for groups in self.groups
+        ] or [_packed(lot, limits, padded) for lot in self._lots_for(data_ranks)]
         accumulates = any(len(each) > 1 for each in by_lot)
         return _heaviest([micro_batch for each in by_lot for micro_batch in each], padded), accumulates
 
@@ -61,15 +72,35 @@ class Workload:
         size = config.planned_rows if padded else prompts_at_once(config.eval_batch_size or 1)
         limits = Limits(size, config.eval_batch_tokens)
         batches = [batch for group in self.held_out for batch in _packed(group, limits, True)]
-        return [(batch, rows) for batch in _heaviest(batches, True)]
+        found = [(batch, rows) for batch in _heaviest(batches, True)]
+        if self.groups:  # The cache must hold a group.
+            rows, prompts = (
+                config.eval_batch_size or draws_in_training(config),
+                [[each] for lot in self.lots for each in lot],
+            )
+            found += [(batch * rows if padded else batch, rows) for batch in _heaviest(prompts, True)]
+        return found
 
     def largest_lot_bytes(self, data_ranks: int) -> int:
         return max((sum(map(_pixel_bytes, lot)) for lot in self._lots_for(data_ranks)), default=0)
 
 
+def _longest_first(samples: list[TextSample]) -> list[TextSample]:
+    return sorted(samples, key=lambda sample: -sample.tokens)
+
+
 def _packed(samples: list[TextSample], limits: Limits, padded: bool) -> list[list[TextSample]]:
     packed = pack([sample.tokens for sample in samples], limits, padded=padded, in_order=False)
     return [[samples[position] for position in members] for members in packed]
+
+
+def fullest_group(prompt: TextSample, config: LanguageConfig) -> list[Draw]:
+    """Every output reaches the length cap."""
+    return [continued(prompt, [0] * config.max_new_tokens, object())] * draws_in_training(config)
+
+
+def packed_groups(groups: list[list[Draw]], config: LanguageConfig, padded: bool) -> list[list[Draw]]:
+    return pack_groups(groups, config, shared=not padded and config.attn_impl in ("auto", "sdpa"), padded=padded)
 
 
 def _pixel_bytes(sample: TextSample) -> int:
@@ -81,7 +112,7 @@ def _heaviest(batches: list[list[TextSample]], padded: bool) -> list[list[TextSa
 
     def tokens(samples: list[TextSample]) -> int:
         lengths = [sample.tokens for sample in samples]
-        return len(lengths) * max(lengths) if padded else sum(lengths)
+        return len(lengths) * max(lengths) if padded else tokens_run(samples)
 
     def pixels(samples: list[TextSample]) -> int:
         return sum(map(_pixel_bytes, samples))
@@ -103,7 +134,7 @@ def find_workload(
         is_paired = isinstance(config, PreferenceSettings) and config.trains_on_pairs
         trained = [paired(sample, sample, training=True) if is_paired else sample for sample in fullest]
         lots = [[sample] * math.ceil(config.global_batch_size / data_ranks) for sample in trained] * training
-        return Workload(lots, [[sample] * config.planned_rows for sample in fullest], data_ranks)
+        return Workload(lots, [[sample] * config.planned_rows for sample in fullest], data_ranks).with_groups(config)
 
     workload = Workload(data_ranks=data_ranks)
     if dataset is not None:
@@ -114,7 +145,7 @@ def find_workload(
         costs = sample_costs(held_out, range(len(held_out))[:MOST_SURVEYED])
         longest = _load(held_out, np.argsort(-costs, kind="stable")[: config.planned_rows].tolist())
         workload = replace(workload, held_out=[longest] if longest else [])
-    return workload
+    return workload.with_groups(config)
 
 
 def _heavy_lots(batches: Batches[Any], data_ranks: int) -> list[list[int]]:

@@ -31,7 +31,7 @@ class Exchanges:
     """A recipe may override `load_images`. Only training samples are held to --seq-length."""
 
     def __init__(self, records: Selection[Exchange], model: StockModel, config: StockConfig, *, training: bool) -> None:
-        if training and len(records) and not any(records[index].text for index in range(len(records))):
+        if training and len(records) and all(records[index].text == "" for index in range(len(records))):
             raise InputError(f"every text in {records.path} is empty")
         self.records, self.problems, self.sources = records, records.problems, records.sources
         self.model, self.training, self.config = model, training, with_white_level(config, records)

@@ -35,7 +35,7 @@ class Exchange(Page):
         return [[*asked, str(self.cut)] for asked in self.conversation.inputs()]
 
     def question(self) -> str:
-        return last_question(self.conversation) if self.has_own_prompt and self.text is not None else ""
+        return last_question(self.conversation) if self.has_own_prompt else ""
 
     def text_bytes(self) -> int:
         sides = filter(None, (self.conversation, self.conversation.rejected))

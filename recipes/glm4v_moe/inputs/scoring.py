@@ -1,0 +1,24 @@
+"""How conversations and GLM's answers reach the scorers."""
+
+from tunebook.conversations import last_answer, split_reasoning
+from tunebook.data import Selection
+from tunebook.scorers import Judge
+from tunebook.vlm import Conversation
+
+from ..config import Config
+from .boxes import Corners, boxes_of, with_boxes_written, without_box_tokens
+
+
+def judge_of(records: Selection[Conversation], config: Config) -> Judge:
+    return Judge(records, config, _reference, _split_markup, str.casefold if config.fold_case else str)
+
+
+def _reference(conversation: Conversation) -> str | None:
+    if not conversation.has_answer:
+        return None
+    return split_reasoning(with_boxes_written(conversation).messages[last_answer(conversation)]["content"])[1]
+
+
+def _split_markup(text: str) -> tuple[str, list[Corners]]:
+    _, answer = split_reasoning(text)
+    return without_box_tokens(answer), boxes_of(answer)
