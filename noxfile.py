@@ -17,6 +17,7 @@ VERSIONS = {
     "oldest": ["torch==2.9.0", "torchvision==0.24.0", "transformers==5.27.0"],  # the floors in pyproject.toml
     "ascend": ["-c", "constraints/ascend.txt", "-c", "constraints/libraries.txt"],  # without torch-npu itself
 }
+TRL = "trl==1.21.0"
 
 nox.options.default_venv_backend = "none"
 
@@ -147,6 +148,13 @@ def preference(session: nox.Session) -> None:
     session.run(sys.executable, "benchmarks/preference.py", *(session.posargs or ["ocr"]))
 
 
+@nox.session(default=False, venv_backend="venv")
+def grpo(session: nox.Session) -> None:
+    """A step of GRPO against TRL's, in an environment of its own. Arguments go to benchmarks/grpo.py."""
+    session.install("--editable", ".[dev]", TRL)
+    session.run("python", "benchmarks/grpo.py", *(session.posargs or ["speed"]))
+
+
 @nox.session(default=False)
 def manual(session: nox.Session) -> None:
     """Runs the commands in the docs with the tiny models, and checks their links and flags."""
@@ -169,8 +177,8 @@ def serving(session: nox.Session) -> None:
 
 @nox.session(default=False, venv_backend="venv")
 def peers(session: nox.Session) -> None:
-    """Compares DPO's and SimPO's loss and gradients with TRL's, in an environment of its own."""
-    session.install("--editable", ".[dev]", "trl==1.20.0")
+    """Compares DPO's, SimPO's and GRPO's loss and gradients with TRL's, in an environment of its own."""
+    session.install("--editable", ".[dev]", TRL)
     session.run("python", "-m", "pytest", "tests/peers", *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 

@@ -40,6 +40,7 @@ TINY_TEMPLATE = (
 )
 # The untuned model may add markup of its own to an answer. Any more room would only be filled by loops.
 FEWEST_NEW_TOKENS, ROOM = 64, 2
+ROWS_LOOKED_AT = 200
 COLOURS = ("red", "green", "blue", "yellow", "black", "white")
 
 
@@ -74,8 +75,8 @@ def open_splits(
     config: Config, stock: StockModel, source: Source, pinned: PinnedRows | None = None
 ) -> tuple[Exchanges, Exchanges | None, Config]:
     """The training data, the evaluation data if there is any, and the config with what they have decided."""
-    # The default is for any page. References show what is needed.
-    if "max_new_tokens" in config.left_to_data and config.needs_references(training=True):
+    for_any_page = config.max_new_tokens
+    if "max_new_tokens" in config.left_to_data:  # References show what is needed.
         config = replace(config, max_new_tokens=FEWEST_NEW_TOKENS)
     form, check = format_of(stock), partial(check_exchange, model=stock, config=config)
     reader = form.reader(config, training=True)
@@ -83,6 +84,8 @@ def open_splits(
     records, others = open_training(config, reader, form.reader(config), pinned=pinned)
     dataset, held_out = Exchanges(records, stock, config, training=True), None
     config = replace(config, white_level=dataset.white_level)
+    if config.reinforces and any(records[index].text is None for index in records.some(ROWS_LOOKED_AT)):
+        config = replace(config, max_new_tokens=for_any_page)
     form.judge(records, config).rehearse(training=True)
     if others is not None:
         others, as_trained = with_training_defaults(others, records, config, form.reader)

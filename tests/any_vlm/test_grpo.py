@@ -1,10 +1,13 @@
 """`--objective grpo`, and scorers in the verbs."""
 
+import re
+import shlex
+
 import pytest
 from peft import PeftModel
 
 from tests.any_vlm import families
-from tests.helpers import assert_same_training, changed_tensors, read_json, read_lines, steps, write_lines
+from tests.helpers import ROOT, assert_same_training, changed_tensors, read_json, read_lines, steps, write_lines
 from tests.objectives import assert_gradients, first_gradients, first_groups, grpo_flags, grpo_loss
 from tunebook.vlm import Policy, forward
 from tunebook.vlm.inputs.images import Images
@@ -186,3 +189,24 @@ def test_plan_counts_the_group_and_its_cache(vlm, rl, base, tmp_path):
         many["host_bytes_per_node"]["reference"] == 4 * many["trainable"]
         and "reference" not in few["host_bytes_per_node"]
     )
+
+
+@pytest.mark.scale
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_the_worked_example_learns_from_its_checker_alone(vlm, tmp_path, monkeypatch, seed):
+    monkeypatch.chdir(tmp_path)
+    example = (ROOT / "docs/rewards.md").read_text().partition("## A worked example")[2].partition("\n## ")[0]
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", example, re.DOTALL | re.MULTILINE):
+        if code.startswith("# checker.py"):
+            (tmp_path / "checker.py").write_text(code)
+        elif language == "python":
+            exec(code, {})
+        for line in code.replace("\\\n", " ").splitlines() if language == "bash" else ():
+            words = shlex.split(line, comments=True)[2:]
+            if words[:1] != ["diff"]:
+                vlm(words, ["--seed", seed] * bool(words))
+    before, after = (
+        read_json(tmp_path / f"runs/colours{place}/eval.json")["names_it"] for place in ("/before-training", "")
+    )
+    print(before, after)
+    assert before < 50 and after >= 90

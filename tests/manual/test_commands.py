@@ -148,7 +148,7 @@ class Reader:
 
     def run_line(self, line):
         print("$", line)
-        if line.startswith(("'", *ELSEWHERE)) or re.search("--server |runs/served|llama", line):
+        if line.startswith(("'", *ELSEWHERE)) or re.search("--server |runs/(served|guessing|colours)|llama", line):
             return
         words = shlex.split(line, comments=True)
         if script := re.fullmatch(r"bash recipes/(\w+)/run.sh", " ".join(words[:2])):

@@ -5,7 +5,7 @@ from PIL import Image
 
 from tests.glm4v_moe import stock
 from tests.helpers import Recipe, noise, steps, write_lines
-from tests.objectives import assert_gradients, first_gradients
+from tests.objectives import assert_gradients, first_gradients, first_groups, grpo_flags
 from tunebook.recipes.glm4v_moe.model.tiny import write_tiny
 
 trl = pytest.importorskip("trl", reason="`nox -s peers` installs it")
@@ -76,4 +76,43 @@ def test_simpo(tmp_path):
     trainer = cpo.CPOTrainer(policy, config, train_dataset=texts, processing_class=tokenizer)
     expected = trainer.compute_loss(policy, trainer.data_collator([*trainer.train_dataset]))
     assert loss == pytest.approx(expected.item(), abs=1e-5)
+    assert_gradients(gradients, expected, policy)
+
+
+@pytest.mark.parametrize("beta", [0, 0.5])
+def test_grpo(tmp_path, beta):
+    """TRL is given the same outputs and rewards in place of its own."""
+    glm, base = Recipe("glm4v_moe"), tmp_path / "base"
+    write_tiny(base)
+    rows = [{"prompt": row["prompt"], "images": row["images"]} for row in make_rows(tmp_path, 3, pictures=1)]
+    flags = [*grpo_flags(rows, tmp_path), "--beta", beta, "--temperature", 0.9, "--max-new-tokens", 40, "--thinking"]
+    flags += ["--load", base, "--train-iters", 3, "--global-batch-size", 3, "--lr", 1e-3, "--save", tmp_path / "run"]
+    flags += ["--no-freeze-vision-encoder", "--no-freeze-projector"]
+    glm(flags, "--stop-at-step", 2)
+    glm("export", "--load", tmp_path / "run", "--save", tmp_path / "policy")
+    with first_gradients() as gradients, first_groups() as groups:
+        glm(flags)
+
+    examples = [
+        {"prompt": [*map(stock.with_parts, rows[n]["prompt"])], "images": [Image.open(tmp_path / f"{n}.png")]}
+        for n, outputs, _ in groups
+        for _ in outputs
+    ]
+    outputs, rewards = ([each for group in groups for each in group[place]] for place in (1, 2))
+    assert len({*map(len, outputs)}) > 1
+    policy, processor = stock.load(tmp_path / "policy")
+    settings = {"num_generations": 3, "per_device_train_batch_size": 9, "temperature": 0.9, "router_aux_loss_coef": 0}
+    trainer = trl.GRPOTrainer(
+        policy,
+        reward_funcs=lambda **_: rewards,
+        args=trl.GRPOConfig(tmp_path / "trl", beta=beta, max_completion_length=40, **settings, **ON_CPU),
+        train_dataset=datasets.Dataset.from_list([{"prompt": "unused"}]),
+        processing_class=processor,
+    )
+    if beta:
+        trainer.ref_model.load_state_dict(stock.load(base)[0].state_dict())
+    trainer._generate_single_turn = lambda *_: (outputs, None, None)
+    trainer.current_gradient_accumulation_steps = 1
+    expected = trainer.compute_loss(policy.train(), trainer._generate_and_score_completions(examples))
+    assert steps(tmp_path / "run")[2] == pytest.approx(expected.item(), abs=1e-5)
     assert_gradients(gradients, expected, policy)

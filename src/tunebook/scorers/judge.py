@@ -1,14 +1,17 @@
 """Applies the chosen scorers to the outputs for some records."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from tunebook.console import format_table
 from tunebook.core.errors import InputError, log
 from tunebook.data.fields import Fields
+from tunebook.data.images import file_of
 from tunebook.data.rows import Row
 from tunebook.data.selection import Selection
 from tunebook.documents.layout import FINDINGS
@@ -49,11 +52,12 @@ class Judge:
     @cached_property
     def has_references(self) -> bool:
         """Whether an evaluation of these records can give the usual scores."""
-        if self.config.needs_references(training=False):
+        if not self.config.scorers:
             return True
         lacking = sum(self.reference_of(self.records[index]) is None for index in range(len(self.records)))
-        if 0 < lacking < len(self.records):
-            log.warning("%d row(s) have no reference, so only the scorers that you named are reported", lacking)
+        if lacking:
+            level = logging.INFO if lacking == len(self.records) else logging.WARNING
+            log.log(level, "%d row(s) have no reference, so only the scorers that you named are reported", lacking)
         return not lacking
 
     @cached_property
@@ -68,7 +72,12 @@ class Judge:
     def _row(self, index: int) -> Row:
         row = {name: value for name, value in self.records.fields(index).items() if name != FINDINGS}
         reference = self.reference_of(self.records[index])
-        return row | {"reference": row.get("reference") if reference is None else self._answer(reference)}
+        files = [each.absolute() for each in map(file_of, self.records.images(index)) if isinstance(each, Path)]
+        return (
+            {"files": files}
+            | row
+            | {"reference": row.get("reference") if reference is None else self._answer(reference)}
+        )
 
     def score(
         self, index: int, outputs: Sequence[tuple[str, bool]], choices: Sequence[Choice]
@@ -115,7 +124,8 @@ class Judge:
         return best - own
 
     def _with_reward(self, scores: dict[str, float]) -> dict[str, float]:
-        return scores | {REWARD: total(scores, self.config.rewards)} if self.config.rewards else scores
+        applies = any(choice.name in scores for choice in self.config.rewards)
+        return scores | {REWARD: total(scores, self.config.rewards)} if applies else scores
 
     def added_to(self, evaluation: Evaluation, indices: Sequence[int]) -> Evaluation:
         """With the scorers' values in percent. `indices` are those of its predictions. Every rank must call this."""

@@ -89,7 +89,8 @@ class MetricsLog:
 
     def training(self, line: Line) -> None:
         self._append(line)
-        step = line["step"]
+        if (step := line["step"]) == self._first_step + 1:  # A long evaluation before it will not come again.
+            self._started = monotonic() - line.get("seconds", 0)
         self._bar.start()
         self._bar.update(self._task, completed=step, description=f"loss {line['loss']:.4f}")
         if monotonic() - self._last_line > SECONDS_BETWEEN_LINES or step == self._total_steps:
