@@ -21,6 +21,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import tunebook
 from material import real_data, write_rows
 from reading import MODEL
+from tunebook.cli.parse import as_flags
+from tunebook.recipes.any_vlm.__main__ import main as run_recipe
+from tunebook.recipes.any_vlm.config import Config
 from tunebook.training import TrainStep, read_metrics
 from tunebook.vlm import Policy
 
@@ -49,7 +52,9 @@ def with_tunebook(folder: Path, dtype: str, *, shared: bool) -> tuple[float, flo
         patches.enter_context(mock.patch.object(Policy, "draw", draw_to_the_cap))
         for module in () if shared else ("forward", "reinforcement.policy"):
             patches.enter_context(mock.patch(f"tunebook.vlm.{module}.shares_prompts", lambda _: False))
-        tunebook.train("any_vlm", save=(run := folder / f"run-{shared}"), num_workers=0, save_interval=0, **settings)
+        settings |= {"save": (run := folder / f"run-{shared}"), "num_workers": 0, "save_interval": 0}
+        if status := run_recipe(as_flags(Config, settings, "the benchmark")):  # in this process, for the patches
+            raise SystemExit(status)
     return read_metrics(run / "metrics.jsonl")[-1]["seconds"], updates[-1]
 
 
