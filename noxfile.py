@@ -176,6 +176,13 @@ def serving(session: nox.Session) -> None:
 
 
 @nox.session(default=False, venv_backend="venv")
+def browser(session: nox.Session) -> None:
+    """Works through a review page in the `chromium` on PATH, in an environment of its own."""
+    session.install("--editable", ".[dev]", "playwright")
+    session.run("python", "-m", "pytest", "tests/browser", *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session(default=False, venv_backend="venv")
 def peers(session: nox.Session) -> None:
     """Compares DPO's, SimPO's and GRPO's loss and gradients with TRL's, in an environment of its own."""
     session.install("--editable", ".[dev]", TRL)

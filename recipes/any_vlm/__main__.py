@@ -6,7 +6,7 @@ from tunebook.cli import run_recipe
 
 from .config import Config
 
-VERBS = ("train", "eval", "predict", "export", "check", "plan", "pairs")
+VERBS = ("train", "eval", "predict", "export", "check", "plan", "pairs", "review")
 
 
 def run(verb: str, config: Config) -> None:
@@ -21,6 +21,7 @@ def run(verb: str, config: Config) -> None:
         "check": data.run_check,
         "plan": trainer.run_plan,
         "pairs": evaluate.run_pairs,
+        "review": evaluate.run_review,
     }
     verbs[verb](config)
 

@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from tunebook import write_json_lines
-from tunebook.data import PinnedRows, open_training, with_training_defaults
+from tunebook.data import PinnedRows, with_training_defaults
 from tunebook.documents import require_docling, split_doctags
 from tunebook.model import draw_tiny_weights, save_tiny
 from tunebook.sources import Source, resolve_source
@@ -81,16 +81,14 @@ def open_splits(
     form, check = format_of(stock), partial(check_exchange, model=stock, config=config)
     reader = form.reader(config, training=True)
     reader = replace(reader, check=check, purpose=f"{reader.purpose} {source.setup_digest(config)}")
-    records, others = open_training(config, reader, form.reader(config), pinned=pinned)
+    records, others, config = form.open_training(config, reader, pinned)
     dataset, held_out = Exchanges(records, stock, config, training=True), None
     config = replace(config, white_level=dataset.white_level)
     if config.reinforces and any(records[index].text is None for index in records.some(ROWS_LOOKED_AT)):
         config = replace(config, max_new_tokens=for_any_page)
-    form.judge(records, config).rehearse(training=True)
     if others is not None:
         others, as_trained = with_training_defaults(others, records, config, form.reader)
         held_out = Exchanges(others, stock, as_trained, training=False)
-        form.judge(others, config).rehearse(training=False)
     return dataset, held_out, with_room_for_answers(config, dataset, held_out, room=ROOM)
 
 

@@ -1,5 +1,6 @@
-"""The verbs that generate: `eval`, `predict` and `pairs`."""
+"""The verbs that generate: `eval`, `predict`, `review` and `pairs`."""
 
+from collections.abc import Callable
 from functools import partial
 
 from tunebook import InputError
@@ -23,6 +24,7 @@ from tunebook.vlm import (
     mine_pairs,
     predict_pages,
     prepare,
+    review_pages,
     with_room_for_answers,
 )
 
@@ -47,11 +49,15 @@ def run_eval(config: Config) -> None:
     evaluation.announce(folder)
 
 
-def run_predict(config: Config) -> None:
+def run_predict(config: Config, verb: Callable[..., None] = predict_pages) -> None:
     stock, source = open_model(config, weights=not config.server)
     form = format_of(stock)
     dataset = Exchanges(form.open_unlabelled(config), stock, config, training=False)
-    predict_pages(form, partial(load_model, stock, source, config, dataset), dataset, source, config)
+    verb(form, partial(load_model, stock, source, config, dataset), dataset, source, config)
+
+
+def run_review(config: Config) -> None:
+    run_predict(config, review_pages)
 
 
 def badness(exchange: Exchange, output: Output, *, form: PageFormat, normalise: Normalisation) -> float:

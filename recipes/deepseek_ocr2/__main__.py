@@ -6,7 +6,7 @@ from tunebook.cli import run_recipe
 
 from .config import Config
 
-VERBS = ("train", "eval", "predict", "export", "check", "plan", "pairs")
+VERBS = ("train", "eval", "predict", "export", "check", "plan", "pairs", "review")
 
 
 def run(verb: str, config: Config) -> None:
@@ -22,6 +22,7 @@ def run(verb: str, config: Config) -> None:
         "check": check.run_check,
         "plan": plan.run_plan,
         "pairs": pairs.run_pairs,
+        "review": predict.run_review,
     }
     verbs[verb](config)
 

@@ -17,7 +17,6 @@ from tunebook.data import (
     Selection,
     TooLong,
     media_digest,
-    open_training,
     with_training_defaults,
     with_white_level,
 )
@@ -246,11 +245,9 @@ def open_splits(config: Config, processor: Any, pinned: PinnedRows | None = None
     check = partial(_require_fit, preprocessor=preprocessor, encoder=make_encoder(processor), config=config)
     basis = digest(preprocessor.to_dict(), len(processor.tokenizer))
     reader = replace(reader, check=check, purpose=f"{reader.purpose} {basis}")
-    records, others = open_training(config, reader, FORMAT.reader(config), pinned=pinned)
+    records, others, config = FORMAT.open_training(config, reader, pinned)
     dataset, held_out = Pages(records, processor, config, training=True), None
-    FORMAT.judge(records, config).rehearse(training=True)
     if others is not None:
         others, as_trained = with_training_defaults(others, records, dataset.config, FORMAT.reader)
         held_out = Pages(others, processor, as_trained, training=False)
-        FORMAT.judge(others, config).rehearse(training=False)
     return dataset, held_out, with_room_for_answers(dataset.config, dataset, held_out)

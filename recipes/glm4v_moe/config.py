@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from tunebook import COMMON, FROM_DATA, Affects, ImageSettings, InputError, RewardConfig, UsedBy
+from tunebook import COMMON, FROM_DATA, Affects, ExtractionConfig, ImageSettings, InputError, UsedBy
 
 FREEZING = UsedBy("train", "plan")
 READING = UsedBy("train", "eval", "predict", "check", "plan")
 
 
 @dataclass(frozen=True)
-class Config(ImageSettings, RewardConfig):
+class Config(ImageSettings, ExtractionConfig):
     USUAL_CHECKPOINTS = ("zai-org/GLM-4.5V", "zai-org/GLM-4.6V-Flash")
     MODEL_TYPES = ("glm4v_moe", "glm4v")
     SCORES: ClassVar = {"loss": "min", "exact_match": "max", "iou": "max"}
-    OWN_VERBS: ClassVar = {"chat": "predict", "pairs": "predict"}
+    OWN_VERBS: ClassVar = {"chat": "predict", "pairs": "predict", "review": "predict"}
 
     tiny_model: Literal["moe", "dense"] = "moe"
     """What `--load tiny` stands for: GLM-4.5V's architecture, or GLM-4.6V-Flash's."""
@@ -63,7 +63,7 @@ class Config(ImageSettings, RewardConfig):
     question: Annotated[str | None, UsedBy("predict", "check"), COMMON] = None
     """One question, instead of --data-path. In `chat`, the first."""
     images: Annotated[tuple[Path, ...], UsedBy("predict", "check"), COMMON] = ()
-    """The images that --question is about. A PDF stands for all its pages, and a.pdf#page=2 for one."""
+    """The images that --question is about. A PDF stands for its pages, and a.pdf#page=2 for one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

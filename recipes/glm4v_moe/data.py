@@ -22,9 +22,11 @@ from tunebook.data import (
     load_image,
     media_digest,
     open_training,
+    require_readable,
     with_training_defaults,
     with_white_level,
 )
+from tunebook.extraction import with_schema
 from tunebook.sources import Source
 from tunebook.vlm import (
     STAND_IN,
@@ -56,7 +58,7 @@ from .inputs.fitting import (
 )
 from .inputs.media import PLACEHOLDER, Encoded, MediaEncoder
 from .inputs.reader import FURTHER_SAMPLES, make_reader, samples_of, text_bytes
-from .inputs.scoring import judge_of
+from .inputs.scoring import judge_of, reference_of
 from .inputs.turns import Tokens, row_thinks, without_context_answers, without_stop_token
 from .model.parts import load_config
 
@@ -88,6 +90,7 @@ class Conversations:
         self.config = config = with_white_level(config, records)
         self.chat, self.media = Chat(processor, thinking=config.thinking), MediaEncoder(processor, config)
         self.stop_tokens: Collection[int] = self.chat.stop_tokens
+        self.encoder = self.chat.encoder
         self._processor, self.training, self.white_level = processor, training, config.white_level
         self.cache: FeatureCache | None = None
         self.preprocessing: object = processor.to_dict(), config.values(PIXEL_SETTINGS)
@@ -273,6 +276,9 @@ def open_splits(
     reader = make_reader(config, training=True)
     reader = replace(reader, check=check, purpose=f"{reader.purpose} {source.setup_digest(config)}")
     records, others = open_training(config, reader, make_reader(config), pinned=pinned)
+    if (decided := with_schema(config, records, reference_of)).schema != config.schema:
+        config, records = decided, records.read_by(make_reader(decided, training=True))
+        others = others and require_readable(others.read_by(make_reader(config)))
     dataset, held_out = Conversations(records, processor, config, training=True), None
     if limits := _limits_as_trained(dataset):
         log.info("evaluation and prediction get what training has room for: %s", limits)

@@ -6,6 +6,7 @@ from typing import Any
 from tunebook import Incomplete, first_few
 from tunebook.conversations import last_answer, last_question, split_reasoning
 from tunebook.data import Selection, open_evaluation
+from tunebook.extraction import describe_fields
 from tunebook.sources import resolve_source
 from tunebook.training import Evaluation, Example, Measure, Subject, edit_share, gather_subjects
 from tunebook.vlm import (
@@ -16,6 +17,7 @@ from tunebook.vlm import (
     TextSample,
     generate,
     generate_and_score,
+    grammar_for,
     loss_measure,
     with_losses,
     with_room_for_answers,
@@ -41,23 +43,19 @@ def evaluate(
     """The loss covers every supervised answer; generation writes the last one. Every rank must call this."""
     chat, judge = dataset.chat, judge_of(dataset.records, config)
 
-    def describe(sample: TextSample, output: Generated) -> dict[str, Any]:
-        reference = sample.input_ids[sample.prompt_length : -1].tolist()
-        texts = chat.encoder.decode(output.tokens), chat.encoder.decode(reference) if reference else None
-        return _row(dataset.records.id(sample.index), *texts, stopped=output.stopped)
-
     if isinstance(model, Served):
-        rows, losses = _served_rows(model, dataset, greedy=scored), dict[str, float]()
+        replies, losses = model.all_replies(dataset, greedy=scored), dict[str, float]()
+        rows = {index: describe_reply(dataset, config, index, reply) for index, [reply] in replies.items()}
     else:
         rows, losses = generate_and_score(
             model,
             dataset,
             config,
-            describe,
+            partial(describe, dataset, config),
             stop_tokens=chat.stop_tokens,
             scored=scored and judge.has_references,
             most_generated=most_generated,
-            generator=partial(generate, sampling=None if scored else config),
+            generator=partial(generate, sampling=None if scored else config, grammar=grammar_for(dataset, config)),
         )
     indices, predictions = list(rows), list(rows.values())
     if not (scored and predictions):
@@ -89,6 +87,22 @@ def evaluate(
     return judge.added_to(evaluation, indices)
 
 
+def describe(dataset: Conversations, config: Config, sample: TextSample, output: Generated) -> dict[str, Any]:
+    decode, reference = dataset.encoder.decode, sample.input_ids[sample.prompt_length : -1].tolist()
+    texts = decode(output.tokens), decode(reference) if reference else None
+    row = _row(dataset.records.id(sample.index), *texts, stopped=output.stopped)
+    return row | describe_fields(
+        row["prediction"], output.stopped, config, output.tokens, output.log_probabilities, decode
+    )
+
+
+def describe_reply(dataset: Conversations, config: Config, index: int, reply: Any) -> dict[str, Any]:
+    conversation = with_boxes_written(dataset.records[index])
+    reference = conversation.messages[last_answer(conversation)]["content"] if conversation.has_answer else None
+    row = _row(dataset.records.id(index), reply.text, reference, stopped=reply.stopped)
+    return row | {"reasoning": reply.reasoning.strip() or row["reasoning"], **reply.describe(row["prediction"], config)}
+
+
 def _row(name: str, output: str, reference: str | None, *, stopped: bool) -> dict[str, Any]:
     reasoning, answer = split_reasoning(output)
     return {
@@ -98,16 +112,6 @@ def _row(name: str, output: str, reference: str | None, *, stopped: bool) -> dic
         "reasoning": reasoning,
         "reached_cap": not stopped,
     }
-
-
-def _served_rows(server: Served, dataset: Conversations, *, greedy: bool) -> dict[int, dict[str, Any]]:
-    rows = {}
-    for index, [reply] in server.all_replies(dataset, greedy=greedy).items():
-        conversation = with_boxes_written(dataset.records[index])
-        reference = conversation.messages[last_answer(conversation)]["content"] if conversation.has_answer else None
-        row = _row(dataset.records.id(index), reply.text, reference, stopped=reply.stopped)
-        rows[index] = row | {"reasoning": reply.reasoning.strip() or row["reasoning"]}
-    return rows
 
 
 def _measures(rows: list[dict[str, Any]], fold_case: bool) -> dict[str, Measure]:

@@ -27,11 +27,12 @@ if TYPE_CHECKING:
     from tunebook.core.init import initialise_parameters
     from tunebook.core.seeds import seeded
     from tunebook.settings.common import ImageSettings, RunConfig
+    from tunebook.settings.extraction import ExtractionConfig
     from tunebook.settings.language import LanguageConfig, PreferenceConfig, PreferenceSettings, SamplingSettings
     from tunebook.settings.marks import COMMON, FROM_DATA, Affects, UsedBy
     from tunebook.settings.pages import PageConfig, StockConfig
     from tunebook.settings.rewards import RewardConfig
-    from tunebook.signals import handling_stop_signals
+    from tunebook.signals import handling_stop_signals, wait_passing_signals
     from tunebook.weights.export import save_model
 
 __all__ = [
@@ -41,6 +42,6 @@ __all__ = [
     "resolve_dtype", "initialise_parameters", "patch_conv3d", "save_model", "seeded", "without_secrets", "Affects",
     "handling_stop_signals", "SamplingSettings", "printable", "Incomplete", "write_text", "PreferenceSettings",
     "USERS_TEXT", "without_controls", "new_file", "PreferenceConfig", "COMMON", "require_inside", "FROM_DATA",
-    "ImageSettings", "PageConfig", "StockConfig", "RewardConfig",
+    "ImageSettings", "PageConfig", "StockConfig", "RewardConfig", "ExtractionConfig", "wait_passing_signals",
 ]  # fmt: skip
 __getattr__ = on_first_use(__name__)

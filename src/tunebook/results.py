@@ -63,13 +63,14 @@ def require_free(folder: Path, names: Iterable[str]) -> None:
         )
 
 
-def write_results(folder: Path, texts: Mapping[str, str | Iterable[str]]) -> None:
+def write_results(folder: Path, texts: Mapping[str, bytes | str | Iterable[str]]) -> None:
     """A text may come in pieces."""
     require_free(folder, texts)
     files = {name: [file_digest(folder / name)] for name in own_results(folder, texts)}
     for name, text in texts.items():
-        with free_partial_path(folder / name).open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines([text] if isinstance(text, str) else text)
+        with free_partial_path(folder / name).open("wb") as file:
+            for piece in [text] if isinstance(text, str | bytes) else text:
+                file.write(piece if isinstance(piece, bytes) else piece.encode(errors="backslashreplace"))
         flush_to_disk(partial_path(folder / name))
         files.setdefault(name, []).append(file_digest(partial_path(folder / name)))
     # First, so that after a kill the old files and the new are both ours.

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,6 +29,16 @@ def handling_stop_signals(handler: Callable[[int], object]) -> Iterator[None]:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 stack.callback(signal.signal, number, signal.signal(number, lambda number, _: handler(number)))
         yield
+
+
+def wait_passing_signals(child: subprocess.Popen[bytes]) -> int:
+    """Waits for a job in another process, which gets any signal to stop. Returns its status as a shell would.
+
+    Start it in a process group of its own, or it would get Ctrl-C twice.
+    """
+    with handling_stop_signals(child.send_signal):
+        status = child.wait()
+    return status if status >= 0 else 128 - status
 
 
 @contextmanager

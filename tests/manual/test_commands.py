@@ -119,6 +119,9 @@ class Reader:
     def run_recipe(self, recipe, words):
         self.turn_to(recipe)
         verb = words.pop(0) if words and not words[0].startswith("-") else "train"
+        if verb == "compare" and recipe != "vision_petl":
+            small = ["--load", "tiny", "--train-iters", "1", "--max-new-tokens", "8", "--device", "cpu"]
+            return self.run_tunebook([recipe, verb, *words, *small, "--lrs", "1e-3", "--seeds", "1"])
         if verb in ("diff", "doctor"):
             return self.run_tunebook([recipe, verb, *words])
         words = [word.replace("obs://bucket", str(self.folder / "bucket")) for word in words]
@@ -148,7 +151,9 @@ class Reader:
 
     def run_line(self, line):
         print("$", line)
-        if line.startswith(("'", *ELSEWHERE)) or re.search("--server |runs/(served|guessing|colours)|llama", line):
+        if line.startswith(("'", *ELSEWHERE)) or re.search(
+            "--server |runs/(served|guessing|colours|fields)|llama", line
+        ):
             return
         words = shlex.split(line, comments=True)
         if script := re.fullmatch(r"bash recipes/(\w+)/run.sh", " ".join(words[:2])):

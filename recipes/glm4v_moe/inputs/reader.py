@@ -5,10 +5,20 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tunebook import BadRow, InputError
-from tunebook.conversations import all_pages, check_turns, last_answer, require_video_support, split_reasoning
+from tunebook.conversations import (
+    all_pages,
+    check_turns,
+    last_answer,
+    require_video_support,
+    split_reasoning,
+    with_last_answer,
+)
 from tunebook.data import Fields, Media, Reader, Row, Rows, Selection, open_inputs
+from tunebook.documents import FINDINGS, Documents, Findings, ReadingOptions
+from tunebook.extraction import as_learned
 from tunebook.scorers import take_scorer_fields
 from tunebook.training import require_scorable_boxes, require_scorable_text
 from tunebook.vlm import CONVERSATION_COLUMNS, Conversation, View, note_text, read_conversation
@@ -18,6 +28,8 @@ from .boxes import expected_boxes, with_boxes_written
 from .turns import ends_thinking, row_thinks, split_at_reasoning
 
 FURTHER_SAMPLES = "further samples"  # in `Fields.numbers`
+FIELDS_QUESTION = "Extract the fields of this document as JSON."  # for a row that has only an image and its fields
+ASKING = ("messages", "conversations", "conversation", "query", "instruction", "prompt", "question", "input", "chosen")
 # At most, once they are written out. The marks are the template's around a turn or an image.
 BYTES_OF_BOX, BYTES_OF_MARKS, BYTES_OF_TOOL_HEADER = 64, 48, 1024
 
@@ -35,12 +47,30 @@ def make_reader(config: Config, *, labelled: bool = True, training: bool = False
 
 
 def open_questions(config: Config) -> Selection[Conversation]:
-    """The input of `predict`."""
+    """The input of `predict`. Under a schema, each of --images is a document of its own."""
+    if config.images and config.fields_schema and not config.data_path:
+        return open_pages(config)
     if (config.question is None) == (config.data_path is None) or (config.images and config.question is None):
         raise InputError("predict takes either --data-path, or --question with any --images")
     if config.question is None:
         return open_inputs(config, make_reader(config, labelled=False))
     return open_asked(config, [{"query": config.question, "images": all_pages(config.images)}], "--question")
+
+
+def open_pages(config: Config) -> Selection[Conversation]:
+    """A row for each image and each page under --images. One bad file should not hold up the others."""
+    found = Documents(ReadingOptions(needs_text=False, is_inbox=True)).rows_of(config.images)
+    reader = make_reader(config, labelled=False)
+
+    def parse(row: Fields) -> Conversation:
+        if isinstance(findings := row.take(FINDINGS), Findings) and findings.problem:
+            raise findings.problem
+        page = {"images": [row.take("image")], "query": config.question or FIELDS_QUESTION}
+        row.clear()
+        return reader.parse(Fields(page, row.folder))
+
+    policy: Any = "skip" if config.on_bad_row == "stop" else config.on_bad_row
+    return open_inputs(replace(config, on_bad_row=policy), replace(reader, parse=parse), found)
 
 
 def open_asked(config: Config, rows: Iterable[Row], name: str) -> Selection[Conversation]:
@@ -50,11 +80,15 @@ def open_asked(config: Config, rows: Iterable[Row], name: str) -> Selection[Conv
 
 
 def _parse(config: Config, labelled: bool, is_pair: bool | None, row: Fields) -> Conversation:
+    if (config.fields_schema or isinstance(row.get("text"), dict)) and not any(name in row for name in ASKING):
+        row.update({"query": FIELDS_QUESTION} | ({"response": row.pop("text")} if "text" in row else {}))
     conversation = read_conversation(row, labelled=labelled, pairs=labelled and is_pair is not False)
     check_turns(conversation, needs_answer=labelled and config.needs_references(training=is_pair is not None))
     if labelled:
         take_scorer_fields(row, config)
     labelled &= conversation.has_answer
+    if labelled and config.fields_schema:
+        conversation = with_last_answer(conversation, partial(as_learned, config=config, training=is_pair is not None))
     if conversation.rejected:
         check_turns(conversation.rejected, needs_answer=True)
     elif is_pair:

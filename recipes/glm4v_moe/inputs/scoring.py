@@ -10,10 +10,10 @@ from .boxes import Corners, boxes_of, with_boxes_written, without_box_tokens
 
 
 def judge_of(records: Selection[Conversation], config: Config) -> Judge:
-    return Judge(records, config, _reference, _split_markup, str.casefold if config.fold_case else str)
+    return Judge(records, config, reference_of, _split_markup, str.casefold if config.fold_case else str)
 
 
-def _reference(conversation: Conversation) -> str | None:
+def reference_of(conversation: Conversation) -> str | None:
     if not conversation.has_answer:
         return None
     return split_reasoning(with_boxes_written(conversation).messages[last_answer(conversation)]["content"])[1]

@@ -11,10 +11,10 @@ from tunebook import (
     InputError,
     RunError,
     digest,
-    handling_stop_signals,
     log,
     read_json,
     require_inside,
+    wait_passing_signals,
     without_secrets,
     write_json,
     write_text,
@@ -136,16 +136,9 @@ def _as_config_file(settings: dict[str, Any]) -> dict[str, Any]:
 def _train(protocol: Path, run: Path, flags: list[str]) -> None:
     recipe = str(Path(__file__).resolve().parents[1])
     command = [sys.executable, "-P", "-m", "tunebook", recipe, "--config", str(protocol), "--save", str(run), *flags]
-    if status := _wait_passing_signals(subprocess.Popen(command, process_group=0)):  # or it would get Ctrl-C twice
+    if status := wait_passing_signals(subprocess.Popen(command, process_group=0)):
         error = RunError(f"the run in {run} ended with status {status}; the same command resumes the comparison")
         error.status = status
         raise error
     if not (run / "eval.json").exists():
         raise InputError("compare needs held-out images: give --eval-data-path, or a --val-ratio above 0")
-
-
-def _wait_passing_signals(child: subprocess.Popen[bytes]) -> int:
-    """Waits for a job in another process, which gets any signal to stop. Returns its status as a shell would."""
-    with handling_stop_signals(child.send_signal):
-        status = child.wait()
-    return status if status >= 0 else 128 - status

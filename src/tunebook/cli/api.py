@@ -92,12 +92,12 @@ def export(
     return Path(command.config.save).absolute()
 
 
-def diff(first: Any, second: Any = None, *, save: str | os.PathLike[str] = "runs/diff") -> dict[str, Any]:
-    """Compares two results or their folders, or a run with its own start. Returns the content of diff.json."""
+def diff(first: Any, second: Any = None, *more: Any, save: str | os.PathLike[str] = "runs/diff") -> dict[str, Any]:
+    """Compares results or their folders with the first, or a run with its own start. Returns what diff.json holds."""
     from tunebook.evaluation.diff import diff as compare
 
-    a, b = (each and Path(each.folder if isinstance(each, Result) else each).expanduser() for each in (first, second))
-    compare(a, b, folder := Path(save).expanduser())
+    given = (each.folder if isinstance(each, Result) else each for each in (first, second, *more) if each)
+    compare([Path(each).expanduser() for each in given], folder := Path(save).expanduser())
     return dict(read_json(folder / "diff.json"))
 
 

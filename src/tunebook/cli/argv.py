@@ -26,6 +26,10 @@ def given_values(argv: Sequence[str]) -> dict[str, list[list[str]]]:
     return found
 
 
+def without(argv: Sequence[str], setting: str) -> list[str]:
+    return [word for name, _, words in _flags(argv) if name != setting for word in words]
+
+
 def with_paths_joined(argv: Sequence[str]) -> list[str]:
     kept, paths = [], {name: list[str]() for name in SEVERAL_PATHS}
     for name, values, words in _flags(argv):

@@ -16,7 +16,8 @@ MESH_SETTINGS = ("shard_size", "ep_size", "cp_size")
 USAGE = """\
 usage: tunebook <recipe> [verb] [flags]   run a recipe, by name or from its folder
        tunebook new <recipe> <folder>     copy a recipe as the start of your own
-       tunebook diff <run> [<run>]        say whether one run beats another, or its own start
+       tunebook diff <run> [<run> ...]    say whether runs beat the first, or one its own start
+       tunebook <recipe> compare [flags]  pick a learning rate, and train several seeds
        tunebook doctor                    check the devices, the links and a tiny job
        tunebook --version
 
@@ -47,15 +48,15 @@ def doctor(arguments: list[str]) -> int:
 
 
 def diff(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser("tunebook diff", description="Compares two evaluations of the same samples.")
+    parser = argparse.ArgumentParser("tunebook diff", description="Compares evaluations of the same samples.")
     parser.add_argument("a", type=Path, help="a run, or a folder that `eval` wrote")
-    parser.add_argument("b", type=Path, nargs="?", help="another (default: compare A before and after training)")
+    parser.add_argument("b", type=Path, nargs="*", help="others (default: compare A before and after training)")
     parser.add_argument("--save", type=Path, default=Path("runs/diff"), help="for the page (default: runs/diff)")
     flags = parser.parse_args(arguments)
     log_to_console()
     from tunebook.evaluation.diff import diff
 
-    diff(flags.a, flags.b, flags.save)
+    diff([flags.a, *flags.b], flags.save)
     return 0
 
 
@@ -81,6 +82,10 @@ def main() -> int:
         recipe = import_recipe(find_recipe(arguments[0]))
         if arguments[1:2] == ["diff"] and "diff" not in getattr(recipe, "VERBS", ()):
             return diff(arguments[2:])
+        if arguments[1:2] == ["compare"] and "compare" not in getattr(recipe, "VERBS", ()):
+            from tunebook.cli.compare import compare
+
+            return compare(find_recipe(arguments[0]), recipe, arguments[2:])
     except (RunError, OSError) as error:
         report(f"error: {as_run_error(error)}")
         return as_run_error(error).status

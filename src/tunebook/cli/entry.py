@@ -34,8 +34,8 @@ def run_recipe(
 
         adopt_modelarts_rank()
         is_on_all_ranks = verb in VERBS_ON_ALL_RANKS or config.OWN_VERBS.get(verb) == "predict"
-        if (server := getattr(config, "server", None)) and verb not in ("eval", "predict"):
-            raise InputError(f"only eval and predict take --server, and {verb} does not")
+        if (server := getattr(config, "server", None)) and verb not in ("eval", "predict", "review"):
+            raise InputError(f"only eval, predict and review take --server, and {verb} does not")
         if is_on_all_ranks and not (launched_as_rank() or server):
             layout = plan_launch(config.device)
             if verb == "train":

@@ -3,7 +3,7 @@
 `tunebook.vlm` offers `Conversation` and its readers.
 """
 
-from tunebook.conversations.answers import check_turns, last_answer, last_question, split_reasoning
+from tunebook.conversations.answers import check_turns, last_answer, last_question, split_reasoning, with_last_answer
 from tunebook.conversations.asking import all_pages, rows_asked
 from tunebook.conversations.terminal import chat_in_terminal
 from tunebook.conversations.video import (
@@ -19,4 +19,5 @@ from tunebook.conversations.writing import pair_row
 __all__ = [
     "check_turns", "last_answer", "last_question", "split_reasoning", "all_pages", "rows_asked", "chat_in_terminal",
     "pair_row", "Video", "FrameSampling", "read_frames", "read_video", "require_video_support", "video_outline",
+    "with_last_answer",
 ]  # fmt: skip

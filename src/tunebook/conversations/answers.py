@@ -1,6 +1,8 @@
 """What the answers of a conversation must look like, and their reasoning between <think> and </think>."""
 
 import re
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tunebook.conversations.reading import Conversation
@@ -19,6 +21,16 @@ def last_answer(conversation: Conversation) -> int:
     """The place of the answer that is generated: the last supervised one."""
     roles = enumerate(message["role"] for message in conversation.messages)
     return max(place for place, role in roles if role == "assistant" and place not in conversation.unsupervised)
+
+
+def with_last_answer(conversation: Conversation, rewrite: Callable[[str], str]) -> Conversation:
+    """Any reasoning stays."""
+    messages = [*conversation.messages]
+    reasoning, mark, answer = messages[place := last_answer(conversation)]["content"].rpartition("</think>")
+    messages[place] = messages[place] | {
+        "content": reasoning + mark + answer.replace(answer.strip(), rewrite(answer.strip()), 1)
+    }
+    return replace(conversation, messages=messages)
 
 
 def check_turns(conversation: Conversation, *, needs_answer: bool) -> None:

@@ -7,7 +7,7 @@ from tunebook.conversations.turns import Transcript, role_of, take_reasoning
 from tunebook.conversations.values import as_list, from_json, is_blank, take_filled
 from tunebook.core.errors import BadRow
 from tunebook.data.fields import Fields
-from tunebook.data.rows import Row, as_text
+from tunebook.data.rows import Row, as_target, as_text
 
 TURN_LISTS = ("messages", "conversations", "conversation")
 QUESTIONS = ("query", "instruction", "prompt", "question", "input")
@@ -99,14 +99,21 @@ def _take_history(row: Fields, transcript: Transcript) -> None:
             raise BadRow("history must be a list of [question, answer] pairs")
 
 
+def _is_turn(value: Row) -> bool:
+    """A JSON target may have a field named `from` or `role` too."""
+    return role_of(value.get("role") or value.get("from")) is not None or bool(
+        value.keys() & {"role", "from"} and value.keys() & {"content", "value"}
+    )
+
+
 def _take_answer(row: Fields, transcript: Transcript, name: str, labelled: bool, reasoning: Row) -> None:
     given, transcript.answer_start = row.pop(name), len(transcript.messages)
     if not labelled and is_blank(given):
         return
     values = given if isinstance(given, list) else [given]
-    if all(isinstance(value, dict) and ("role" in value or "from" in value) for value in values):
+    if all(isinstance(value, dict) and _is_turn(value) for value in values):
         transcript.add_turns(values, name)
     elif len(values) > 1:
         raise BadRow(f"its {name} lists {len(values)} answers, and only one can be learned")
     else:
-        transcript.add_turns([{"role": "assistant", "content": as_text(values[0], name), **reasoning}], name)
+        transcript.add_turns([{"role": "assistant", "content": as_target(values[0], name), **reasoning}], name)

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from tunebook.data.row_settings import rows_used, with_training_defaults
     from tunebook.data.rows import Row, Rows, Unlabelled, as_text, image_rows, open_rows
     from tunebook.data.samples import Batch, MicroBatch, Sample, note_losses
-    from tunebook.data.selection import Selection
+    from tunebook.data.selection import Selection, require_readable
     from tunebook.data.splits import Part, metadata_file, split_folders, split_of
     from tunebook.data.white_level import with_white_level
 
@@ -45,5 +45,6 @@ __all__ = [
     "open_inputs", "check_records", "collecting", "note_losses", "Batch", "DocumentPage", "pages_of",
     "choose_validation", "rows_used", "with_training_defaults", "PinnedRows", "GroupName", "TooLong",
     "with_white_level", "images_given", "table_rows", "is_document",
+    "require_readable",
 ]  # fmt: skip
 __getattr__ = on_first_use(__name__)

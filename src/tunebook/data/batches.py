@@ -70,6 +70,7 @@ class Batches(Generic[S]):
         self._scales: Counter[int] = Counter()
         self._skipped: set[str] = set()
         self._costs: np.ndarray | None = None
+        self.is_ended = False  # before `total_steps`, by the run
         self._longest_sample = None if evaluation else config.longest_sample
         if evaluation:
             self._limits = limits or Limits(
@@ -105,7 +106,7 @@ class Batches(Generic[S]):
 
     def after(self, steps_done: int, *, padded: bool = False) -> Iterator[Batch[S]]:
         """Every rank must iterate in step. `padded` is for a model that has turned out not to take packed samples."""
-        steps = range(steps_done + 1, self.total_steps + 1)
+        steps = range(steps_done + 1, self.total_steps + 1 if not self.is_ended else 0)
         self._padded |= padded
         if steps and self._config.balance and (self._data_ranks > 1 or self._lot < self.order.batch_size):
             is_short = len(steps) < self.order.steps_per_epoch
@@ -127,6 +128,8 @@ class Batches(Generic[S]):
                     if not loaded_any and step - steps_done >= min(self.order.steps_per_epoch, self.total_steps):
                         raise on_every_rank(AllSkipped("every sample was skipped; the warnings above say why"))
                     yield batch
+                    if self.is_ended:
+                        break
                 if cache:
                     cache.write()
         finally:

@@ -54,13 +54,15 @@ def seen_rows(config: DataSettings, reader: Reader[Any], records: Selection[Any]
     return seen
 
 
-def rows_held_out_before(config: DataSettings, reader: Reader[T], seen: SeenRows) -> Selection[T] | None:
+def rows_held_out_before(
+    config: DataSettings, reader: Reader[T], seen: SeenRows, doing: str = "evaluating on"
+) -> Selection[T] | None:
     """From the data of the latest run that still has some. Every rank must call this."""
     for run in _chain(config):
         with suppress(InputError):
             for records in filter(None, reversed(given_training(_config_of(run, config), reader, reader, _lenient()))):
                 if (is_held_out := np.isin(evaluated_inputs(records), seen.held_out)).any():
-                    log.info("evaluating on the %d row(s) that %s has held out", is_held_out.sum(), run)
+                    log.info("%s the %d row(s) that %s has held out", doing, is_held_out.sum(), run)
                     (found := records.only(np.flatnonzero(is_held_out))).problems = []
                     return found
     return None

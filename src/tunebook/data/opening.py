@@ -13,6 +13,7 @@ from tunebook.data.overlap import (
     having,
     keys_of,
     mark_familiar,
+    require_true_labels,
     require_untrained,
     validation_rows,
     without_evaluated,
@@ -64,6 +65,7 @@ def open_training(
         earlier |= SeenRows(trained=given_away)
     pinned.seen = earlier | SeenRows(keys_of(training), keys_of(held_out))
     if held_out:
+        require_true_labels(held_out, config)
         is_trained = mark_familiar(held_out, pinned.seen.trained)
         if config.on_bad_row == "skip" or not training.problems:  # `check` has listed that already.
             require_untrained(held_out, is_trained, config)
@@ -85,6 +87,7 @@ def open_evaluation(config: DataSettings, reader: Reader[T], *, pinned: PinnedRo
     """--eval-data-path. Of a source that has splits it takes the validation split, or else the test split."""
     config.path("eval_data_path")
     records = _at_most(given_evaluation(config, reader, pinned or PinnedRows()), config)
+    require_true_labels(records, config)
     mark_familiar(records, pinned.seen.trained if pinned else recorded_rows(config).trained)
     return records
 

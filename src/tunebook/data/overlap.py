@@ -10,6 +10,7 @@ from tunebook.data.holdout import choose_validation
 from tunebook.data.samples import NEW, SHARED, TRAINED_ON
 from tunebook.data.seen_rows import SeenRows
 from tunebook.data.selection import Selection
+from tunebook.data.survey import MODEL_LABELLED
 from tunebook.data.twins import find_twins
 from tunebook.settings.common import DataSettings
 
@@ -43,6 +44,9 @@ def evaluated_inputs(records: Selection[Any]) -> np.ndarray:
 
 def validation_rows(records: Selection[Any], ratio: float, earlier: SeenRows) -> list[int]:
     """Those that earlier runs have held out, and a share of those that they have never seen."""
+    if (by_model := records.numbers(MODEL_LABELLED)).any():
+        others = np.flatnonzero(by_model == 0)
+        return others[validation_rows(records.only(others), ratio, earlier)].tolist() if len(others) else []
     is_trained, is_reserved = having(records, earlier.trained), having(records, earlier.held_out)
     if len(new := np.flatnonzero(~is_trained & ~is_reserved)) == len(records):
         # A run that began without a record of its rows chose them before near-duplicates were looked for.
@@ -142,6 +146,16 @@ def require_untrained(held_out: Selection[Any], is_trained: np.ndarray, config: 
             config,
             f"{is_trained.sum()} of {len(held_out)} evaluation rows have been trained on already, so their scores "
             "would be too high. Evaluate on other rows, as --val-ratio does, or accept that with --allow-overlap",
+        )
+
+
+def require_true_labels(held_out: Selection[Any], config: DataSettings) -> None:
+    if len(indices := np.flatnonzero(held_out.numbers(MODEL_LABELLED))):
+        cause = "A score on them would show only how alike two models are. Evaluate on rows that a person has checked"
+        _stop(
+            held_out,
+            config,
+            f"{len(indices)} evaluation row(s) are model-labelled: {_places(held_out, indices)}. {cause}",
         )
 
 

@@ -21,6 +21,7 @@ from tunebook.core.files import digest, file_digest
 from tunebook.data.formats import json_csv
 from tunebook.data.formats.arrow import Table, arrow_files
 from tunebook.data.formats.compressed import plain_name, unpacked
+from tunebook.data.formats.json_text import as_json
 from tunebook.data.formats.text import ADVICE, is_default, line_as_text, open_bytes, stream_text
 from tunebook.data.formats.workbooks import file_and_sheets, read_workbook
 from tunebook.data.images import files_under, is_image
@@ -245,6 +246,11 @@ def as_text(value: Any, what: str) -> str:
     except UnicodeEncodeError as error:
         raise BadRow(f"{what} has half a surrogate pair at character {error.start}") from None
     return value
+
+
+def as_target(value: Any, what: str) -> str:
+    """It may be a JSON object."""
+    return as_text(as_json(value) if isinstance(value, dict) else value, what)
 
 
 def image_rows(

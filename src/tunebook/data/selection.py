@@ -202,3 +202,11 @@ class Selection(Generic[T]):
             yield
         except BadRow as error:
             raise BadRow(f"{self.where(index)}: {error}") from None
+
+
+def require_readable(records: Selection[T]) -> Selection[T]:
+    """After `read_by` with a stricter reader, so that a row fails now and not in the middle of a run."""
+    for index in range(len(records)):
+        with records.naming_row(index):
+            records[index]
+    return records

@@ -34,7 +34,8 @@ CACHED_FROM_ROWS = 20_000  # From here on, all cores check a file too.
 ROWS_PER_PART = 1000
 SPLIT_COLUMNS = ("split", "data_split", "set", "data_set", "subset", "partition", "phase", "fold", "usage", "sheet")
 MOST_SETTING_VALUES, ANOTHER_VALUE = 16, ...  # Rows may each have a prompt of their own.
-HAS_IMAGES = "has images"  # in `numbers`
+HAS_IMAGES, MODEL_LABELLED = "has images", "model-labelled"  # in `numbers`
+LABELLED_BY, MODEL = "labelled_by", "model"
 TOOLKIT = Path(__file__).parents[1]
 
 
@@ -169,6 +170,10 @@ def _survey_of(
                 fields = fields_of(index)
                 if split := take_split(fields):
                     survey.splits.setdefault(split, array("q")).append(index)
+                if fields.get(LABELLED_BY) == MODEL:
+                    del fields[LABELLED_BY]
+                    fields.numbers[MODEL_LABELLED] = 1
+                    fields.notes.append("are model-labelled, and so never evaluated on")
                 whole_row = "" if reader.asks else repr({name: fields[name] for name in fields if name != "id"})
                 record = reader.parse(fields)
                 if reader.check and split not in (VALIDATION, TEST):

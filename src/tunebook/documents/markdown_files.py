@@ -1,4 +1,4 @@
-"""One Markdown file for each document that `predict` was given. Any other file stays, whoever wrote it."""
+"""One Markdown or JSON file for each document that `predict` was given. Any other file stays, whoever wrote it."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from tunebook.journal import Journal
 CUT_MARK = "\n\n**[This page is cut off here: it reached the limit on new tokens.]**"
 
 
-def markdown_names(files: Sequence[Path], given: Sequence[Path]) -> list[Path]:
+def markdown_names(files: Sequence[Path], given: Sequence[Path], suffix: str = ".md") -> list[Path]:
     """a/b.pdf gives a/b.md, below what all the `given` paths share. Beside a/b.png, it gives a/b.pdf.md."""
     root = os.path.commonpath([absolute(path if path.is_dir() else path.parent) for path in given])
     # With --layout-as lines, an XML file may lead to an image outside.
@@ -28,13 +28,13 @@ def markdown_names(files: Sequence[Path], given: Sequence[Path]) -> list[Path]:
     # Some file systems ignore case.
     taken = Counter(name for path in whole for name in {str(path).casefold(), str(path.with_suffix("")).casefold()})
     return [
-        path.with_suffix(".md") if taken[str(path.with_suffix("")).casefold()] == 1 else Path(f"{path}.md")
+        path.with_suffix(suffix) if taken[str(path.with_suffix("")).casefold()] == 1 else Path(f"{path}{suffix}")
         for path in whole
     ]
 
 
 class MarkdownFiles:
-    """`records` have their pages as `images`, and come from the files and folders that were `given`.
+    """`records` have a page each, and come from the files and folders that were `given`.
 
     `keys` are the pages' in the journal, which also keeps each file's document and the digests of its versions.
     """
@@ -48,13 +48,14 @@ class MarkdownFiles:
         keys: Sequence[str],
         *,
         as_lines: bool = False,
+        as_json: bool = False,
         without_markup: Callable[[str], str] = str,
     ) -> None:
         self._folder, self._journal, self._without_markup = folder, journal, without_markup
-        self._separator = "\n" if as_lines else "\n\n"
-        files = [_file_of(records[index].images[0]) for index in range(len(records))]
+        self._separator, self._as_json = "\n" if as_lines else "\n\n", as_json
+        files = [_file_of(records.images(index)[0]) for index in range(len(records))]
         distinct = [*dict.fromkeys(files)]
-        name_of = dict(zip(distinct, markdown_names(distinct, given), strict=True))
+        name_of = dict(zip(distinct, markdown_names(distinct, given, ".json" if as_json else ".md"), strict=True))
         self._names = [name_of[file] for file in files]  # of each page
         self._keys: dict[Path, list[str]] = {}
         for name, key in zip(self._names, keys, strict=True):
@@ -96,6 +97,9 @@ class MarkdownFiles:
         if name in self._partial or not all(key in self._journal for key in reversed(self._keys[name])):
             return None
         rows = (self._journal[key] for key in self._keys[name])
+        if self._as_json:  # A page that has failed is null.
+            objects = ["null" if row["values"] is None else row["prediction"].strip() for row in rows]
+            return (objects[0] if len(objects) == 1 else "[\n" + ",\n".join(objects) + "\n]") + "\n"
         pages = (self._without_markup(row["prediction"]).strip() + CUT_MARK * row["reached_cap"] for row in rows)
         return self._separator.join(pages) + "\n"
 

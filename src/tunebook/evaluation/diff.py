@@ -1,9 +1,11 @@
-"""`tunebook diff`: compares two evaluations of the same samples, from their files alone."""
+"""`tunebook diff`: compares evaluations of the same samples, from their files alone."""
 
 import json
 from collections import defaultdict, deque
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from tunebook.evaluation.examples import Example
 from tunebook.evaluation.formatting import format_interval, format_number
 from tunebook.evaluation.intervals import difference_interval
 from tunebook.evaluation.measures import Measure
+from tunebook.evaluation.pages.curves import overlaid_curves
 from tunebook.evaluation.pages.render import as_text, render
 from tunebook.evaluation.result import REVISED_SCORES, Evaluation
 from tunebook.results import SAMPLES_FILE, SCORES_FILE, write_results
@@ -27,20 +30,74 @@ LEAST_CHANGED = 6  # groups. Five all go the same way by chance in 6% of cases.
 SCORE_AGAIN = "Score each model with `eval --load MODEL --eval-data-path DATA --save FOLDER`, and compare those folders"
 
 
-def diff(first: Path, second: Path | None, save: Path) -> None:
-    """Without `second`, `first` is a run, whose evaluation before training is compared with its last."""
-    folders = (first, second) if second else (first / BEFORE_FOLDER, first)
-    b = _read(folders[1])
-    if not second and not (folders[0] / SAMPLES_FILE).is_file():
-        raise InputError(f"{first} has no predictions from before training (see --eval-first). {SCORE_AGAIN}")
-    a = _read(folders[0])
+@dataclass(frozen=True)
+class _Comparison:
+    """Of one evaluation with A."""
+
+    letter: str
+    basis: str
+    table: list[tuple[str, ...]]
+    main_score: str
+    examples: dict[str, tuple[int, list[Example]]]  # by verdict: how many changed so, and those that changed most
+    summary: dict[str, Any]
+
+
+def diff(given: Sequence[Path], save: Path) -> None:
+    """Each is compared with the first. One alone is a run, whose last evaluation is compared with its first."""
+    if len(given) > len(ascii_uppercase):
+        raise InputError(f"diff takes at most {len(ascii_uppercase)} runs")
+    is_alone, evaluations = len(given) == 1, [*map(_read, given)]
+    if is_alone and not (given[0] / BEFORE_FOLDER / SAMPLES_FILE).is_file():
+        raise InputError(f"{given[0]} has no predictions from before training (see --eval-first). {SCORE_AGAIN}")
+    folders = [given[0] / BEFORE_FOLDER, *given] if is_alone else [*given]
+    evaluations = [_read(folders[0]), *evaluations] if is_alone else evaluations
+    named = dict(zip(ascii_uppercase, folders, strict=False))
+    # With --eval-generate, only some samples were answered before training.
+    comparisons = [
+        _compare_with_first(evaluations[0], own, (folders[0], named[letter]), letter, may_lack=is_alone)
+        for letter, own in zip([*named][1:], evaluations[1:], strict=True)
+    ]
+    by_source = [
+        (name, *(format_number(each.scores.get(name, "")) for each in evaluations))
+        for name in dict.fromkeys(name for each in evaluations for name in each.scores)
+        if "/" in name and name.rpartition("/")[2] in evaluations[-1].measures
+    ]
+    page = render(
+        "diff.jinja", named=named, comparisons=comparisons, by_source=by_source, curves=overlaid_curves(named)
+    )
+    first, *others = (each.summary for each in comparisons)
+    summary = first | ({"others": others} if others else {})
+    write_results(make_output_folder(save), {"diff.html": page, "diff.json": json_text(summary)})
+
+    for each in comparisons:
+        letter, table, counts = each.letter, each.table, (count for count, _ in each.examples.values())
+        log.info(
+            "A is %s, and %s is %s: %s\n%s",
+            folders[0],
+            letter,
+            named[letter],
+            each.basis,
+            format_table(table[0], table[1:]),
+        )
+        for name, values in each.summary["settings"].items():
+            log.info(
+                "%s is %s in A, and %s in %s", name, *(json.dumps(own, ensure_ascii=False) for own in values), letter
+            )
+        log.info("by %s, %d sample(s) got better and %d worse", each.main_score, *counts)
+    if by_source:
+        log.info("%s", format_table(("by source", *named), by_source))
+    log.info("they are shown in %s", save / "diff.html")
+
+
+def _compare_with_first(
+    a: Evaluation, b: Evaluation, folders: tuple[Path, Path], letter: str, *, may_lack: bool
+) -> _Comparison:
     if differing := [flag(name) for name in a.rules.keys() & b.rules.keys() if a.rules[name] != b.rules[name]]:
         raise InputError(f"these were scored by different rules: {', '.join(sorted(differing))}. {SCORE_AGAIN}")
     if revised := [name for name in REVISED_SCORES if name in a.measures and a.formulas != b.formulas]:
         log.info("%s had other formulas in one of these, and cannot be compared. %s", ", ".join(revised), SCORE_AGAIN)
         a = replace(a, measures={name: a.measures[name] for name in a.measures if name not in revised})
-    # With --eval-generate, only some samples were answered before training.
-    a, b = _paired(a, b, folders, may_lack=not second)
+    a, b = _paired(a, b, folders, may_lack=may_lack)
 
     groups = [subject.group for subject in b.subjects]
     scores = {name: _compare(a.measures[name], b.measures[name], groups) for name in b.measures if name in a.measures}
@@ -48,30 +105,19 @@ def diff(first: Path, second: Path | None, save: Path) -> None:
         raise InputError(f"{folders[0]} and {folders[1]} have no score in common")
     main_score, settings = next(iter(scores)), _different_settings(*folders)
     changes = _changes(a.measures[main_score], b.measures[main_score])
-    basis = f"{len(groups)} samples of {len(set(groups))} documents, images or passages"
-    table = [("score", "A", "B", "B - A", "95% interval", "B is"), *(_cells(name, own) for name, own in scores.items())]
-
-    page = render(
-        "diff.jinja",
-        names=[*map(str, folders)],
-        basis=basis,
-        table=table,
-        settings=settings,
-        main_score=main_score,
-        changes={
-            verdict: (len(places), [_example(a, b, place) for place in places[:SHOWN]])
-            for verdict, places in changes.items()
-        },
-    )
     ids = {verdict: [b.predictions[place]["id"] for place in places] for verdict, places in changes.items()}
-    summary = {"a": folders[0], "b": folders[1], "samples": len(groups), "scores": scores, "settings": settings} | ids
-    write_results(make_output_folder(save), {"diff.html": page, "diff.json": json_text(summary)})
-
-    log.info("A is %s, and B is %s: %s\n%s", *folders, basis, format_table(table[0], table[1:]))
-    for name, values in settings.items():
-        log.info("%s is %s in A, and %s in B", name, *(json.dumps(value, ensure_ascii=False) for value in values))
-    log.info("by %s, %d sample(s) got better and %d worse", main_score, len(ids["better"]), len(ids["worse"]))
-    log.info("they are shown in %s", save / "diff.html")
+    titles = "score", "A", letter, f"{letter} - A", "95% interval", f"{letter} is"
+    return _Comparison(
+        letter,
+        f"{len(groups)} samples of {len(set(groups))} documents, images or passages",
+        [titles, *(_cells(name, own) for name, own in scores.items())],
+        main_score,
+        {
+            verdict: (len(own), [_example(a, b, place, letter) for place in own[:SHOWN]])
+            for verdict, own in changes.items()
+        },
+        {"a": folders[0], "b": folders[1], "samples": len(groups), "scores": scores, "settings": settings} | ids,
+    )
 
 
 def _read(folder: Path) -> Evaluation:
@@ -154,10 +200,10 @@ def _changes(a: Measure, b: Measure) -> dict[str, list[int]]:
     return {"better": order[gains[order] > 1e-9].tolist(), "worse": order[gains[order] < -1e-9].tolist()}
 
 
-def _example(a: Evaluation, b: Evaluation, place: int) -> Example:
+def _example(a: Evaluation, b: Evaluation, place: int, letter: str) -> Example:
     subject = b.subjects[place]
     lines: dict[str, Any] = {"question": subject.question} if subject.question else {}
     if (reference := b.predictions[place]["reference"]) is not None:
         lines["reference"] = as_text(reference)
-    lines |= {name: as_text(own.predictions[place]["prediction"]) for name, own in (("A", a), ("B", b))}
+    lines |= {name: as_text(own.predictions[place]["prediction"]) for name, own in (("A", a), (letter, b))}
     return Example(b.title(place), lines, subject.pictures() or a.subjects[place].pictures())

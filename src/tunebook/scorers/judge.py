@@ -18,11 +18,14 @@ from tunebook.documents.layout import FINDINGS
 from tunebook.evaluation.examples import Example
 from tunebook.evaluation.measures import Measure
 from tunebook.evaluation.result import Evaluation
+from tunebook.extraction.schema import require_usable
+from tunebook.extraction.scores import with_field_scores
 from tunebook.hardware import ranks
 from tunebook.scorers.answer import Answer
 from tunebook.scorers.built_in import Scorer, built_in
 from tunebook.scorers.checks import CHECKS, read_checks
 from tunebook.scorers.own import own_scorer
+from tunebook.settings.extraction import ExtractionConfig
 from tunebook.settings.rewards import REWARD, Choice, RewardConfig
 
 METRICS = "metrics"  # in a prediction
@@ -44,7 +47,7 @@ class Judge:
     """A recipe's way from its records and outputs to what scorers take."""
 
     records: Selection[Any]
-    config: RewardConfig
+    config: ExtractionConfig
     reference_of: Callable[[Any], str | None]  # given a record, and without any reasoning
     split_markup: Callable[[str], tuple[str, Sequence[Sequence[float]]]]  # to the plain text and the boxes
     normalise: Callable[[str], str]
@@ -64,6 +67,11 @@ class Judge:
     def _functions(self) -> dict[str, Scorer]:
         seconds, chosen = self.config.scorer_seconds, self.config.scorers
         return built_in(self.normalise) | {name: own_scorer(file, name, seconds) for name, _, file in chosen if file}
+
+    @property
+    def _empty(self) -> tuple[str, bool]:
+        """Under a schema, a scorer may count on an output that has stopped to follow it."""
+        return "", not self.config.fields_schema
 
     def _answer(self, raw: str, stopped: bool = True) -> Answer:
         text, boxes = self.split_markup(raw)
@@ -93,9 +101,10 @@ class Judge:
 
     def rehearse(self, *, training: bool) -> None:
         """Before any weights load: the user's functions run, and every other scorer applies to some row."""
+        require_usable(self.config)
         choices = self.config.rewards if training else [*map(Choice.of, self.config.metric)]
         for choice in choices if len(self.records) else ():
-            outputs = [(self.reference_of(self.records[0]) or "", True)]
+            outputs = [(reference, True) if (reference := self.reference_of(self.records[0])) else self._empty]
             if not any(self.score(index, outputs, [choice])[0] for index in range(len(self.records))):
                 needed = NEEDED.get(choice.name, "a reference")
                 raise InputError(
@@ -110,7 +119,7 @@ class Judge:
             reference = self.reference_of(self.records[index])
             loop = ((reference or "the same again")[:20] + " ") * LOOP_REPEATS
             outputs = {} if reference is None else {"the reference": (reference, True)}
-            outputs |= {"an empty output": ("", True), "a loop": (loop, False)}
+            outputs |= {"an empty output": self._empty, "a loop": (loop, False)}
             for kind, scores in zip(outputs, self.score(index, [*outputs.values()], choices), strict=True):
                 kinds[kind].append(self._with_reward(scores))
         if names := [*dict.fromkeys(name for scores in kinds["a loop"] for name in scores)]:
@@ -128,7 +137,11 @@ class Judge:
         return scores | {REWARD: total(scores, self.config.rewards)} if applies else scores
 
     def added_to(self, evaluation: Evaluation, indices: Sequence[int]) -> Evaluation:
-        """With the scorers' values in percent. `indices` are those of its predictions. Every rank must call this."""
+        """With the scorers' values in percent, and any fields' scores. Every rank must call this.
+
+        `indices` are those of its predictions.
+        """
+        evaluation = with_field_scores(evaluation, indices, self.records.sources, self.config, self.normalise)
         rows = dict(zip(indices, evaluation.predictions, strict=True))
         if not (choices := self.config.scorers):
             return evaluation

@@ -155,7 +155,7 @@ class DataSettings(Settings):
 
     data_path: Annotated[Path | None, UsedBy("train", "predict", "check", "plan"), COMMON] = None
     """The training data, or the input of `predict`: files, folders, globs, or hf://owner/name:subset:split."""
-    eval_data_path: Annotated[Path | None, UsedBy("train", "eval", "check", "plan", "pairs"), COMMON] = None
+    eval_data_path: Annotated[Path | None, UsedBy("train", "eval", "check", "plan", "pairs", "review"), COMMON] = None
     """The evaluation data. Each of several is also scored under its own name."""
     # Those flags' values after the first.
     more_data_paths: Annotated[tuple[Path, ...], UsedBy()] = ()
@@ -360,7 +360,9 @@ class SavingSettings(Settings):
     eval_first: bool = True
     """Evaluate before the first step, for scores to compare with."""
     export_best: Annotated[str | None, PLANNING, Affects.JOB | Affects.WEIGHTS, COMMON] = None
-    """Export the evaluated step with the best value of this score instead of the last step."""
+    """Export the evaluated step with the best value of this score, or of SOURCE/SCORE, instead of the last step."""
+    patience: Annotated[int | None, Affects.JOB | Affects.WEIGHTS] = field(default=None, kw_only=True)
+    """End the training after so many evaluations in a row have not bettered the score of --export-best."""
     max_shard_gib: Annotated[float, UsedBy("train", "export")] = 5.0
     """The size limit of an exported weights file."""
     stop_at_step: int | None = None
@@ -378,13 +380,20 @@ class SavingSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_at_least(1, "stop_at_step")
+        self.require_at_least(1, "stop_at_step", "patience")
         self.require_at_least(0, "stall_minutes")
         self.require_at_least(0, "save_interval", "keep_checkpoints", "eval_interval", "max_shard_gib", "peak_tflops")
         if not all(0 <= rate <= 100 for rate in self.error_rates):
             raise InputError("--error-rates takes percentages, from 0 to 100")
-        if self.export_best and self.export_best not in self.directions:
+        if self.export_best and not self.direction_of(self.export_best):
             raise InputError(f"--export-best takes one of {', '.join(self.directions)}, not {self.export_best}")
+        if self.patience and not self.export_best:
+            raise InputError(
+                f"--patience needs a score to watch: add --export-best with one of {', '.join(self.directions)}"
+            )
+
+    def direction_of(self, score: str) -> Literal["min", "max"] | None:
+        return self.directions.get(score.rpartition("/")[2])
 
     @property
     def directions(self) -> Mapping[str, Literal["min", "max"]]:

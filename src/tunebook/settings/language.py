@@ -232,7 +232,7 @@ class LanguageConfig(MeshSettings, LoraSettings, RunConfig):
         self.require_at_least(2, "seq_length", "sample_tokens")
         self.require_at_least(1, "max_new_tokens", "micro_batch_tokens", "eval_batch_tokens")
         self.require_at_least(0, "cache_gib", "eval_generate")
-        if self.eval_generate == 0 and self.export_best not in (None, "loss"):
+        if self.eval_generate == 0 and self.export_best and self.export_best.rpartition("/")[2] != "loss":
             raise InputError(f"--export-best {self.export_best} needs generated answers, so not --eval-generate 0")
         if self.cp_size > 1 and self.attn_impl not in ("auto", "sdpa"):
             raise InputError(f"--cp-size needs --attn-impl sdpa, not {self.attn_impl}")

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from tunebook.settings.common import ImageSettings
+from tunebook.settings.extraction import ExtractionConfig
 from tunebook.settings.marks import ANY_VERB, COMMON, READING, RUNNING, Affects, UsedBy
-from tunebook.settings.rewards import RewardConfig
 
 SCORING = UsedBy("train", "eval", "pairs")
 
 
 @dataclass(frozen=True)
-class PageConfig(ImageSettings, RewardConfig):
+class PageConfig(ImageSettings, ExtractionConfig):
     GROUP = "pages", ANY_VERB, Affects(0)
-    OWN_VERBS: ClassVar = {"pairs": "predict"}
+    OWN_VERBS: ClassVar = {"pairs": "predict", "review": "predict"}
     RESULT_FILES = ("normalisation.json",)
     SCORES: ClassVar = {
         **dict.fromkeys(("loss", "cer", "wer", "median_cer", "edit_distance"), "min"),
@@ -37,7 +37,7 @@ class PageConfig(ImageSettings, RewardConfig):
     """Score any run of white space, line breaks included, as one space."""
 
     images: Annotated[tuple[Path, ...], UsedBy("predict", "check"), COMMON] = ()
-    """PDFs, images or folders of them, instead of --data-path. Each gets a Markdown file."""
+    """PDFs, images or folders of them, instead of --data-path. Each gets a Markdown or JSON file."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -13,7 +13,16 @@ from tunebook.settings.marks import COMMON, PRIVATE, Affects, UsedBy, flag
 WITH_REFERENCE = ("exact", "edit", "anls", "token_f1", "teds", "fields", "iou")
 BUILT_IN = (*WITH_REFERENCE, "stops", "checks")
 REWARD = "reward"  # the weighted sum
-COUNTS = ("samples", "trained_on", "cap_rate", "loop_rate", "true_loop_rate", "cap_only_rate")  # in every evaluation
+COUNTS = (
+    "samples",
+    "trained_on",
+    "cap_rate",
+    "loop_rate",
+    "true_loop_rate",
+    "cap_only_rate",
+    "valid_json",
+    "field_f1",
+)  # in every evaluation
 SCORER = re.compile(r"(?:(?P<file>.+\.py):)?(?P<name>\w+)(?:=(?P<weight>-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?))?")
 GRPO_DRAWS, GRPO_SHARE_OF_LR = 8, 0.1
 
@@ -108,12 +117,9 @@ class RewardConfig(PreferenceConfig):
     @property
     def scorers(self) -> list[Choice]:
         """All that an evaluation reports."""
-        best = [self.export_best] if self.export_best in {*BUILT_IN} - {*self.SCORES} else []
-        return [
-            *{
-                choice.name: choice for choice in map(Choice.of, (*filter(None, best), *self.metric, *self.reward))
-            }.values()
-        ]
+        name = (self.export_best or "").rpartition("/")[2]
+        best = [name] * (name in BUILT_IN and name not in self.SCORES)
+        return [*{choice.name: choice for choice in map(Choice.of, (*best, *self.metric, *self.reward))}.values()]
 
     @property
     def directions(self) -> Mapping[str, Literal["min", "max"]]:

@@ -19,6 +19,7 @@ from tunebook.evaluation.pages import chart
 from tunebook.evaluation.pages.render import as_text, render
 from tunebook.evaluation.result import Evaluation
 from tunebook.results import DOUBTS_FILE, INTERVALS_KEY
+from tunebook.settings.extraction import FIELD_PREFIX
 from tunebook.sources.run_files import BEFORE_FOLDER
 from tunebook.training.metrics import Line, read_metrics, scores_in
 
@@ -63,7 +64,8 @@ class Report:
             doubtful=[_doubt(evaluation, place) for place in evaluation.doubtful()[: Example.SHOWN]],
             doubts_file=DOUBTS_FILE,
             acceptance=_acceptance(evaluation, error_rates),
-            size=(chart.WIDTH, chart.HEIGHT),
+            by_field=_acceptance_by_field(evaluation, error_rates),
+            error_rates=error_rates,
             confusion=evaluation.confusion and _most_confused(evaluation.confusion),
             all_classes=len(evaluation.confusion.classes) if evaluation.confusion else 0,
         )
@@ -90,7 +92,6 @@ class Report:
             parameters=read_json(self._folder / "parameters.json"),
             steps_done=max((line["step"] for line in lines), default=0),
             charts=[*_score_charts(scores, intervals), *_training_charts(lines, args.get("sources", ()))],
-            size=(chart.WIDTH, chart.HEIGHT),
             scores=scores,
             intervals=intervals,
             score_names=list(dict.fromkeys(name for own in scores.values() for name in own)),
@@ -152,6 +153,17 @@ def _acceptance(evaluation: Evaluation, error_rates: Sequence[float]) -> dict[st
         "rows": held_out_acceptances(confidences, measure, groups, error_rates),
         "chart": chart.line_chart("Error rate of those accepted", curve, x_label="percent accepted"),
     }
+
+
+def _acceptance_by_field(evaluation: Evaluation, error_rates: Sequence[float]) -> dict[str, Any]:
+    """An output that has failed has no confidence, and comes last."""
+    rows, groups = evaluation.predictions, [subject.group for subject in evaluation.subjects]
+    found = {}
+    for name, measure in evaluation.measures.items() if any(row.get("confidences") for row in rows) else ():
+        if (path := name.removeprefix(FIELD_PREFIX)) != name:
+            confidences = [row["confidences"].get(path, 0) for row in rows]
+            found[path] = held_out_acceptances(confidences, measure, groups, error_rates)
+    return {path: choices for path, choices in found.items() if choices}
 
 
 def _most_confused(confusion: Confusion) -> Confusion:

@@ -46,7 +46,7 @@ from tunebook.training.utilisation import Utilisation
 from tunebook.weights.card import add_scores
 from tunebook.weights.exported import is_converted, load_exported_weights
 
-STEPS_TO_CHOOSE_FROM = 5
+STEPS_TO_CHOOSE_FROM = 5  # and for each evaluation of --patience
 
 
 @contextmanager
@@ -81,6 +81,7 @@ def open_run(config: RunConfig) -> Iterator["Run"]:
 @dataclass(frozen=True)
 class _Description:
     source: Source
+    batches: Batches[Any]
     total_steps: int
     steps_per_evaluation: tuple[int, ...]
 
@@ -170,10 +171,10 @@ class Run:
         self.require_unstarted("run.describe", "it decides whether there is a run to resume")
         intervals = config.eval_interval, batches.order.steps_per_epoch * evaluates_each_epoch
         if config.export_best and not any(0 < interval < batches.total_steps for interval in intervals):
-            intervals = math.ceil(batches.total_steps / STEPS_TO_CHOOSE_FROM), 0
+            intervals = math.ceil(batches.total_steps / STEPS_TO_CHOOSE_FROM / (config.patience or 1)), 0
             log.info("evaluating every %d step(s), so that --export-best has steps to choose from", intervals[0])
         self._config = config
-        self._description = _Description(source, batches.total_steps, tuple(filter(None, intervals)))
+        self._description = _Description(source, batches, batches.total_steps, tuple(filter(None, intervals)))
         if config.export_best and not evaluates:
             raise InputError("--export-best needs --eval-data-path")
         self.args = describe_run(config, source, batches, identity or {})
@@ -225,7 +226,16 @@ class Run:
         peaks = ranks.gather(self._config.peak_tflops or peak_tflops(step.device, step.dtype))
         utilisation = Utilisation(step.model, fmean(filter(None, peaks))) if all(peaks) else None
         self._training, self._clock = _Training(step, metrics, saver, profiler, utilisation, also_keep), perf_counter()
+        self._end_if_out_of_patience(done)
         return done
+
+    def _end_if_out_of_patience(self, step: int) -> None:
+        """The trainer's loop then ends as it would after the last step."""
+        if 0 < step < self._described.total_steps and self._started.saver.is_out_of_patience():
+            self._described.batches.is_ended = True
+            self._started.saver.save(step)
+            score, patience = self._config.export_best, self._config.patience
+            log.info("training ends at step %d, since %d evaluation(s) have not bettered %s", step, patience, score)
 
     def _base(self, tuning: Mapping[str, Any] | None) -> dict[str, Any]:
         """What a checkpoint says about the model that it goes on top of."""
@@ -308,12 +318,13 @@ class Run:
         if not ((is_due := self._evaluation_due(step)) or is_unseen) or not (evaluation := evaluate()):
             return
         if name and name not in evaluation.scores:
-            given = ", ".join(each for each in self._config.directions if each in evaluation.scores)
+            given = ", ".join(filter(self._config.direction_of, evaluation.scores))
             raise on_every_rank(
                 InputError(f"--export-best {name}: the evaluated samples give no such score, only {given}")
             )
         if is_due:  # Otherwise the step at which a job happened to stop could become the best.
             self._log_evaluation(step, evaluation)
+            self._end_if_out_of_patience(step)
 
     def _evaluation_due(self, step: int) -> bool:
         if step in self._started.metrics.evaluations:
@@ -351,13 +362,13 @@ class Run:
     def prepare_export(self) -> dict[str, Any]:
         """After the last step: puts the weights to export into the model, and returns the export's args.json."""
         saver, step = self._started.saver, self._started.step
-        if self._logged_step < self._described.total_steps:
+        if self._logged_step < self._described.total_steps and not self._described.batches.is_ended:
             raise RuntimeError("`run.prepare_export` comes after the last step")
         self._is_export_prepared = True
         saver.wait_for_disk()
         step.warn_of_unreached_weights()
-        steps = {"steps_done": self._described.total_steps, "exported_step": saver.restore_best()}
-        return export_record(type(self._config), self.args | steps, self._described.total_steps)
+        steps = {"steps_done": self._logged_step, "exported_step": saver.restore_best()}
+        return export_record(type(self._config), self.args | steps, self._logged_step)
 
     def load_export(self) -> None:
         """After the export, which may have rounded or merged the weights: the model takes them as they were written."""

@@ -12,6 +12,7 @@ from tunebook.vlm.building.parts import Parts
 from tunebook.vlm.generation.answers import generate_and_score, loss_measure, with_losses
 from tunebook.vlm.generation.decoding import generate
 from tunebook.vlm.generation.dialogue import Dialogue
+from tunebook.vlm.generation.grammar import grammar_for
 from tunebook.vlm.generation.mining import Miner, Output, mine_pairs
 from tunebook.vlm.generation.rows import Generated
 from tunebook.vlm.generation.serving import (
@@ -24,7 +25,7 @@ from tunebook.vlm.generation.serving import (
     write_chat_template,
     write_greedy_decoding,
 )
-from tunebook.vlm.generation.stream import answers_as_they_come
+from tunebook.vlm.generation.stream import answers_as_they_come, generate_rows
 from tunebook.vlm.inputs.lengths import note_text, require_fit, with_room_for_answers
 from tunebook.vlm.inputs.samples import STAND_IN, TextSample, both_answers, join_media, paired, with_stand_in
 from tunebook.vlm.inputs.tokens import TextEncoder, byte_tokenizer
@@ -38,7 +39,7 @@ from tunebook.vlm.objectives.preference import Preference
 from tunebook.vlm.objectives.routing import Routing
 from tunebook.vlm.pages.check import check_pages
 from tunebook.vlm.pages.from_python import answer_rows, read_documents
-from tunebook.vlm.pages.predict import predict_pages
+from tunebook.vlm.pages.predict import predict_pages, review_pages
 from tunebook.vlm.pages.reading import PageReader
 from tunebook.vlm.pages.rows import Page, PageFormat, Rejected, take_page_columns
 from tunebook.vlm.pages.scores import evaluate_pages
@@ -65,4 +66,5 @@ __all__ = [
     "Page", "PageFormat", "Rejected", "take_page_columns", "evaluate_pages", "find_anatomy", "Exchanges",
     "check_exchange", "StockModel", "Exchange", "exchange_pair", "read_exchange", "stock_usage", "write_stock_settings",
     "Dialogue", "loss_measure", "with_losses", "Served", "chat_request", "messages_asked", "Policy",
+    "review_pages", "grammar_for", "generate_rows",
 ]  # fmt: skip

@@ -2,10 +2,10 @@
 
 import json
 from decimal import Decimal
-from typing import Any
 
 from tunebook.core.errors import BadRow
 from tunebook.data.fields import Fields
+from tunebook.data.formats.json_text import as_json
 from tunebook.data.rows import as_text
 
 KEYS = {"gt_parse", "gt_parses"}
@@ -40,16 +40,4 @@ def _target(truth: Fields) -> tuple[str | None, str]:
         return None, as_text(parse["text_sequence"], "text_sequence")
     if keys == {"question", "answer"}:
         return as_text(parse["question"], "question"), as_text(parse["answer"], "answer")
-    return None, as_text(parse if isinstance(parse, str) else _as_json(parse), "gt_parse")
-
-
-def _as_json(value: Any) -> str:
-    """Numbers keep their spelling. Null counts as absent, since Parquet pads with it."""
-    if isinstance(value, dict):
-        pairs = (f"{_as_json(key)}: {_as_json(item)}" for key, item in value.items() if item is not None)
-        return f"{{{', '.join(pairs)}}}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_as_json, value))}]"
-    if isinstance(value, Decimal):
-        return str(value)
-    return as_text(value, "a number") if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
+    return None, as_text(parse if isinstance(parse, str) else as_json(parse), "gt_parse")

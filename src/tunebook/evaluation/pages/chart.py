@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class Chart:
     y_ticks: Sequence[tuple[float, str]] = ()
     dots: Sequence[tuple[float, float]] = ()
     bars: Sequence[tuple[float, float, float]] = ()  # x, and the y of each end
+    lines: Mapping[str, str] = field(default_factory=dict)  # in place of `points`: several, by name
 
 
 def line_chart(
@@ -34,12 +35,32 @@ def line_chart(
     x_label: str = "step",
 ) -> Chart:
     """Takes (step, value) pairs, and intervals by step. A long run is drawn as the means of equal stretches."""
+    return _chart(title, {"": pairs}, intervals or {}, x_label)
+
+
+def overlay(title: str, series: Mapping[str, Sequence[tuple[float, float]]]) -> Chart:
+    return _chart(title, series, {}, "step")
+
+
+def _thinned(pairs: Sequence[tuple[float, float]]) -> list[list[float]]:
     stretches = np.array_split(np.array(pairs, dtype=float), min(MOST_POINTS, len(pairs)))
-    steps, values = np.array([stretch.mean(axis=0) for stretch in stretches]).T
-    intervals = intervals or {}
-    heights = [*values, *(end for interval in intervals.values() for end in interval)]
+    return [stretch.mean(axis=0).tolist() for stretch in stretches]
+
+
+def _chart(
+    title: str,
+    series: Mapping[str, Sequence[tuple[float, float]]],
+    intervals: Mapping[int, Sequence[float]],
+    x_label: str,
+) -> Chart:
+    thinned = {name: _thinned(pairs) for name, pairs in series.items()}
+    first, last = min(pairs[0][0] for pairs in series.values()), max(pairs[-1][0] for pairs in series.values())
+    heights = [
+        *(value for pairs in thinned.values() for _, value in pairs),
+        *(end for interval in intervals.values() for end in interval),
+    ]
     low, high = min(heights), max(heights)
-    across = _ticks(0, pairs[-1][0], least_gap=1)
+    across = _ticks(0, last, least_gap=1)
     up = _ticks(low if intervals and low > high / 2 else min(0, low), high)  # Only close scores need magnifying.
 
     def x(step: float) -> float:
@@ -48,15 +69,17 @@ def line_chart(
     def y(value: float) -> float:
         return round(HEIGHT * (up[-1] - value) / (up[-1] - up[0]), 1)
 
-    places = [(x(step), y(value)) for step, value in zip(steps.tolist(), values.tolist(), strict=True)]
+    places = [(x(step), y(value)) for step, value in thinned.get("", ())]
+    lines = {name: " ".join(f"{x(step)},{y(value)}" for step, value in pairs) for name, pairs in thinned.items()}
     return Chart(
         title,
-        " ".join(f"{left},{down}" for left, down in places),
-        *(up[-1], up[0], pairs[0][0], pairs[-1][0], x_label),
+        lines.pop("", ""),
+        *(up[-1], up[0], first, last, x_label),
         x_ticks=[(x(tick), f"{tick:,.0f}") for tick in across],
         y_ticks=[(y(tick), f"{tick:.6g}") for tick in up],
         dots=places if len(places) <= MOST_DOTS else (),
         bars=[(x(step), y(ends[0]), y(ends[1])) for step, ends in intervals.items()],
+        lines=lines,
     )
 
 

@@ -13,6 +13,7 @@ from tunebook.core.errors import BadRow
 from tunebook.data.images import Media, load_image
 from tunebook.evaluation.examples import Stretch
 from tunebook.evaluation.formatting import format_interval, format_number
+from tunebook.evaluation.pages.chart import HEIGHT, WIDTH
 
 IMAGE_SIDE = 1600  # A page of text is still legible.
 # What one sample may add to a page. The characters are those of each of its texts.
@@ -28,7 +29,7 @@ def _environment() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"data_uri": _data_uri, "number": format_number, "interval": format_interval}
-    environment.globals |= {"shortened": _shortened, "most_pictures": MOST_PICTURES}
+    environment.globals |= {"shortened": _shortened, "most_pictures": MOST_PICTURES, "chart_size": (WIDTH, HEIGHT)}
     return environment
 
 

@@ -159,10 +159,14 @@ class Saver:
         name = self._settings.export_best
         if name is None:
             return 0
-        sign = 1 if self._settings.directions[name] == "min" else -1
+        sign = 1 if self._settings.direction_of(name) == "min" else -1
         history = [(step, scores.get(name)) for step, scores in self._metrics.evaluations.items() if step > 0]
         ranked = [(sign * value, step) for step, value in history if value is not None and math.isfinite(value)]
         return min(ranked, default=(0, 0))[1]
+
+    def is_out_of_patience(self) -> bool:
+        best, patience = self.best_step(), self._settings.patience
+        return bool(patience and sum(step > best for step in self._metrics.evaluations) >= patience)
 
     def require_best_checkpoint(self) -> None:
         """Before training: --export-best may have been added after that step's checkpoint was pruned."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from transformers import TopPLogitsWarper
 
@@ -36,8 +37,13 @@ class Choices:
             scores = self._filtered(scores)
         if forbidden := [token for token in self._decoding.forbidden if 0 <= token < scores.shape[1]]:
             scores = scores.index_fill(1, to_device(torch.tensor(forbidden), scores.device), -torch.inf)
-        for ban in {spot.row.ban for spot in self._spots}:
-            scores = self._without_repeats(scores, ban) if ban else scores
+        if followers := [spot.row.follower for spot in self._spots if spot.row.follower]:
+            allowed = torch.from_numpy(np.stack([follower.allowed(scores.shape[1]) for follower in followers]))
+            scores = scores.masked_fill(~to_device(allowed, scores.device), -torch.inf)
+        for ban in filter(None, {spot.row.ban for spot in self._spots}):
+            left = self._without_repeats(scores, ban)
+            # A grammar may leave nothing but a repeat.
+            scores = torch.where(left.isfinite().any(dim=1, keepdim=True), left, scores) if followers else left
         tokens = self._draw(scores) if any(spot.row.temperature for spot in self._spots) else scores.argmax(dim=1)
         self._tokens.append(tokens)
         if self._decoding.tempered and self._decoding.sampling:

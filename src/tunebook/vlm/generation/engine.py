@@ -62,7 +62,7 @@ class Engine:
         on_cpu = runs_on_cpu(torch.empty(0, device=self._device))
         self._longest_prompt, self._most_outputs = 0, most_rows or MOST_ROWS
         self._most_rows = most_rows or (MOST_ROWS_ON_CPU if on_cpu else MOST_ROWS)
-        self._passes = 1 if on_cpu or decoding.score_filter else PASSES_PER_WAIT
+        self._passes = 1 if on_cpu or decoding.score_filter or decoding.grammar else PASSES_PER_WAIT
         self._seats: dict[int, _Seat] = {}  # by slot
         self._finished: list[Row] = []
         # Sharded weights come and go.
@@ -153,7 +153,7 @@ class Engine:
         return self._blocked.used() if self._blocked else nullcontext()
 
     def _drafts(self) -> dict[int, list[int]]:
-        if not self._decoding.drafts or self._decoding.score_filter:
+        if not self._decoding.drafts or self._decoding.score_filter or self._decoding.grammar:
             return {}
         least_chance = LEAST_CHANCE_IN_FEW if len(self._seats) <= FEW_ROWS else LEAST_CHANCE
         drafts, gain = {}, 0.0

@@ -27,6 +27,7 @@ from tunebook.settings.language import PreferenceConfig
 from tunebook.settings.rewards import RewardConfig
 from tunebook.sources.models import Source
 from tunebook.sources.run_files import is_run
+from tunebook.vlm.generation.grammar import grammar_for
 from tunebook.vlm.generation.rows import Generated
 from tunebook.vlm.generation.stream import generate_rows
 from tunebook.vlm.inputs.lengths import with_room_for_answers
@@ -115,6 +116,8 @@ def _answer(
 
     sampling = config.with_sampling(config.temperature or 1.0)
     generator = partial(miner.generate, max_new_tokens=config.max_new_tokens, sampling=sampling, likeliest_first=True)
+    if grammar := grammar_for(dataset, config):
+        generator = partial(generator, grammar=grammar)
     return generate_rows(loaded, dataset, indices, config, generator, describe, draws=1 + config.draws)
 
 

@@ -11,6 +11,7 @@ import torch
 from tunebook.core.seeds import derive_seed
 from tunebook.settings.language import SamplingSettings
 from tunebook.vlm.generation.ban import Ban
+from tunebook.vlm.generation.grammar import Follower, Grammar
 from tunebook.vlm.inputs.samples import STAND_IN, TextSample
 
 # Takes the tokens written so far [B, n] and the next scores [B, V]; transformers' logits processors fit.
@@ -58,6 +59,7 @@ class Decoding:
     # Tokens that a sample's output may repeat, such as a PDF's text layer. They change the time, not the output.
     hint: Callable[[TextSample], Sequence[int]] | None = None
     drafts: bool = True
+    grammar: Grammar | None = None
     forbidden: Sequence[int] = ()  # tokens
     tempered: bool = False  # Log-probabilities are then those at the temperature.
 
@@ -79,6 +81,7 @@ class Row:
         self.log_probabilities: list[float] = []
         self.stopped = self.done = False
         self._stop_token: int | None = None
+        self.follower = self.decoding.grammar and Follower(self.decoding.grammar, self.sample)
         sampling, draw = self.decoding.sampling, self.draw - self.decoding.likeliest_first
         self.temperature = sampling.temperature if sampling and draw >= 0 else 0.0
         seed = derive_seed(sampling.seed if sampling else 0, "sampling", self.sample.index, *[draw] * (draw > 0))
@@ -98,6 +101,8 @@ class Row:
             self.stopped, self.done, self._stop_token = True, True, token
             return
         self.tokens.append(token)
+        if self.follower:
+            self.follower.take(token)
         is_given_up = decoding.watch and not self.first_try and decoding.watch(self.sample, self.tokens)
         self.done = bool(is_given_up) or len(self.tokens) >= decoding.max_new_tokens
 

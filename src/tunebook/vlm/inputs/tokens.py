@@ -22,7 +22,7 @@ class TextEncoder:
     """
 
     def __init__(self, tokenizer: Any, control_tokens: Collection[str]) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._control = re.compile("|".join(map(re.escape, sorted(control_tokens, key=len, reverse=True))))
 
     def shield(self, value: Any) -> Any:
@@ -38,7 +38,7 @@ class TextEncoder:
         return self._control.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
 
     def encode(self, text: str) -> list[int]:
-        backend = self._tokenizer.backend_tokenizer
+        backend = self.tokenizer.backend_tokenizer
         # A saved tokenizer may carry the truncation and padding of its last use.
         backend.no_truncation()
         backend.no_padding()
@@ -50,7 +50,7 @@ class TextEncoder:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Special tokens stay: some models' markup is made of them."""
-        return str(self._tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=False))
+        return str(self.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=False))
 
     def show_supervised(self, sample: TextSample, image_token: str) -> str:
         """The sample's text with its targets marked, and each run of image tokens as a count."""

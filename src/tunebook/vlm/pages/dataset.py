@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from tunebook.data.samples import DataSources
 from tunebook.data.selection import Selection
+from tunebook.vlm.inputs.tokens import TextEncoder
 from tunebook.vlm.passes import TextDataset
 
 
@@ -15,6 +16,7 @@ class PageDataset(TextDataset, Protocol):
     sources: DataSources
     training: bool
     stop_tokens: Collection[int]
+    encoder: TextEncoder
 
     def decode(self, tokens: list[int]) -> str:
         """An output, with its markup."""

@@ -53,7 +53,9 @@ def answer_rows(
 
 def _joined(rows: Iterable[dict[str, Any]]) -> dict[str, Any]:
     pages = [{"page": number, **row} for number, row in enumerate(rows, start=1)]
+    fields = {name: [page[name] for page in pages] for name in ("values", "confidences") if name in pages[0]}
     return {
+        **{name: own[0] if len(pages) == 1 else own for name, own in fields.items()},
         "prediction": "\n\n".join(page["text"].strip() for page in pages),
         "confidence": min(page["confidence"] for page in pages),
         "reached_cap": any(page["reached_cap"] for page in pages),

@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.console import USERS_TEXT, track
-from tunebook.core.errors import Incomplete, first_few, log
+from tunebook.core.errors import Incomplete, InputError, first_few, log
 from tunebook.core.files import digest
 from tunebook.data.formats.pdf_tiff import DocumentPage
 from tunebook.data.images import media_digest
 from tunebook.documents import MarkdownFiles, loops
+from tunebook.extraction.pool import Pool
+from tunebook.extraction.predict import predict_fields
+from tunebook.extraction.review import review_pool
 from tunebook.hardware import ranks
 from tunebook.journal import Journal
 from tunebook.settings.pages import PageConfig
@@ -19,7 +22,7 @@ from tunebook.vlm.generation.stream import generate_rows
 from tunebook.vlm.loaded import Loaded
 from tunebook.vlm.pages.dataset import PageDataset
 from tunebook.vlm.pages.reading import PageReader, describe_replies, warn_of_faults
-from tunebook.vlm.pages.rows import PageFormat, for_inbox
+from tunebook.vlm.pages.rows import Page, PageFormat, for_inbox
 from tunebook.vlm.remote.served import Served
 
 SHOWN = 5
@@ -29,6 +32,9 @@ def predict_pages(
     form: PageFormat, load_model: Callable[[], Loaded], dataset: PageDataset, source: Source, config: PageConfig
 ) -> None:
     """The model is loaded, or --server asked, only if a page is still unread. Every rank must call this."""
+    if config.fields_schema:
+        is_by_page = config.layout_as == "pages"
+        return predict_fields(_pool(form, load_model, dataset, config), source, config, config.images * is_by_page)
     needs_all, config = config.on_bad_row == "stop", for_inbox(config)
     records, folder = dataset.records, config.output_folder()
     with ExitStack() as stack:
@@ -57,14 +63,44 @@ def predict_pages(
         raise Incomplete("\n".join(faults))
 
 
+def review_pages(
+    form: PageFormat, load_model: Callable[[], Loaded], dataset: PageDataset, source: Source, config: PageConfig
+) -> None:
+    """The `review` verb. Every rank must call this."""
+    if not config.images or config.layout_as == "lines":
+        raise InputError("review takes whole images and PDFs, as --images")
+    review_pool(_pool(form, load_model, dataset, config), source, config)
+
+
+def _pool(form: PageFormat, load_model: Callable[[], Loaded], dataset: PageDataset, config: PageConfig) -> Pool:
+    def answer(indices: list[int]) -> Iterator[dict[int, dict[str, Any]]]:
+        model = Served(config, with_confidence=True) if config.server else load_model()
+        return _read(model, dataset, indices, for_inbox(config))
+
+    def identify(index: int) -> str:
+        return digest(*_asked_in(dataset.records[index]))
+
+    # A row that is written for training must ask as the model was asked.
+    prompt = getattr(config, "prompt", None)
+    more = {"prompt": prompt} if prompt != getattr(type(config), "prompt", None) else {}
+    return Pool(records=dataset.records, identify=identify, answer=answer, reader=form.reader(config), more_fields=more)
+
+
+def _asked_in(page: Page) -> tuple[object, ...]:
+    """By content, so that a file that was moved is not read again, and one that was changed is."""
+    return [*map(media_digest, page.images)], page.prompt, page.cut
+
+
 def _read(
     model: Loaded | Served, dataset: PageDataset, indices: list[int], config: PageConfig
 ) -> Iterator[dict[int, dict[str, Any]]]:
     if isinstance(model, Served):
         answered = model.replies(dataset, indices, loops=loops if config.retry_loops else None)
-        return ({index: describe_replies(dataset, replies)} for index, replies in answered)
+        return ({index: describe_replies(dataset, config, replies)} for index, replies in answered)
     generator = (reader := PageReader(dataset.decode, config)).generator(dataset, config)
-    return generate_rows(model, dataset, indices, config, generator, lambda _, outputs: reader.describe(outputs[0]))
+    return generate_rows(
+        model, dataset, indices, config, generator, lambda _, outputs: reader.describe(dataset, outputs[0])
+    )
 
 
 class _Results:
@@ -83,11 +119,7 @@ class _Results:
             )
 
     def _key(self, model: str, index: int) -> str:
-        """By content, so that a file that was moved is not read again, and one that was changed is."""
-        page = self._dataset.records[index]
-        return digest(
-            model, [*map(media_digest, page.images)], page.prompt, page.cut, self._config.temperature and index
-        )
+        return digest(model, *_asked_in(self._dataset.records[index]), self._config.temperature and index)
 
     def unread(self) -> list[int]:
         if done := sum(key in self._journal for key in self._keys):

@@ -8,10 +8,12 @@ from typing import Any
 from tunebook.core.errors import first_few, log
 from tunebook.data.formats.pdf_tiff import text_layer
 from tunebook.documents import LONGEST_LOOP_UNIT, LOOP_REPEATS, loops
+from tunebook.extraction.confidence import describe_fields
 from tunebook.settings.language import SamplingSettings
 from tunebook.settings.pages import PageConfig
 from tunebook.vlm.generation.ban import Ban
 from tunebook.vlm.generation.decoding import generate
+from tunebook.vlm.generation.grammar import grammar_for
 from tunebook.vlm.generation.rows import Generated, SecondTry
 from tunebook.vlm.inputs.samples import TextSample
 from tunebook.vlm.pages.dataset import PageDataset
@@ -32,6 +34,7 @@ class PageReader:
         """`generate`, with the options for these pages."""
         cells = frozenset(tokens[0] for mark in CELL_MARKS if len(tokens := dataset.encode(mark)) == 1)
         options: dict[str, Any] = {"sampling": sampling, "hint": partial(_text_layer, dataset)}
+        options["grammar"] = grammar_for(dataset, self.config)
         if size := self.config.no_repeat_ngram_size:
             options["ban"] = Ban(size, max(LOOK_BACK, 2 * size), cells)
         elif self.config.retry_loops:
@@ -61,14 +64,19 @@ class PageReader:
         window = max(LOOK_BACK, size + (len(unit) or LONGEST_LOOP_UNIT))
         return Ban(size, window, frozenset() if unit and cells.issuperset(unit) else cells)
 
-    def describe(self, output: Generated, reference: str | None = None) -> dict[str, Any]:
+    def describe(self, dataset: PageDataset, output: Generated, reference: str | None = None) -> dict[str, Any]:
         tries = [output.first_try, output] if isinstance(output, SecondTry) else [output]
         row = _describe([self.decode(each.tokens) for each in tries], output.stopped, reference)
-        return row | {"confidence": output.confidence}
+        scored = output.tokens, output.log_probabilities, dataset.encoder.decode
+        fields = describe_fields(row["prediction"], output.stopped, self.config, *scored)
+        return row | {"confidence": output.confidence} | fields
 
 
-def describe_replies(dataset: PageDataset, replies: Replies, reference: str | None = None) -> dict[str, Any]:
-    return _describe([dataset.answer_in(reply.text) for reply in replies], replies[-1].stopped, reference)
+def describe_replies(
+    dataset: PageDataset, config: PageConfig, replies: Replies, reference: str | None = None
+) -> dict[str, Any]:
+    row = _describe([dataset.answer_in(reply.text) for reply in replies], replies[-1].stopped, reference)
+    return row | replies[-1].describe(row["prediction"], config)
 
 
 def _describe(tries: Sequence[str], stopped: bool, reference: str | None) -> dict[str, Any]:

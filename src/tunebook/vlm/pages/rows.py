@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from PIL import Image
 
@@ -13,10 +13,11 @@ from tunebook.conversations.rejected import take_rejected
 from tunebook.core.errors import BadRow, InputError
 from tunebook.data.fields import Fields, LeftOut
 from tunebook.data.images import Media, find_media, image_size, is_image, load_image
-from tunebook.data.opening import open_inputs
+from tunebook.data.opening import open_inputs, open_training
+from tunebook.data.pinned_rows import PinnedRows
 from tunebook.data.reader import GroupName, Reader
-from tunebook.data.rows import as_text
-from tunebook.data.selection import Selection
+from tunebook.data.rows import as_target, as_text
+from tunebook.data.selection import Selection, require_readable
 from tunebook.documents import (
     FINDINGS,
     Cut,
@@ -27,10 +28,13 @@ from tunebook.documents import (
     require_scorable_page,
     take_donut,
 )
+from tunebook.extraction.schema import as_learned, with_schema
 from tunebook.scorers.built_in import boxes_in
 from tunebook.scorers.judge import Judge, take_scorer_fields
 from tunebook.settings.pages import PageConfig
 from tunebook.vlm.inputs.lengths import note_text
+
+C = TypeVar("C", bound=PageConfig)
 
 IMAGE_COLUMNS = ("image", "images", "image_path", "img", "path", "file", "file_name", "filename")
 TEXT_COLUMNS = ("text", "label", "transcription", "ground_truth", "chosen")
@@ -73,6 +77,9 @@ class Page:
 
     def inputs(self) -> list[list[Media | str]]:
         return [[*self.images, str(self.cut), self.prompt]]
+
+    def rewritten(self, rewrite: Callable[[str], str]) -> "Page":
+        return replace(self, text=rewrite(self.text or ""))
 
     def question(self) -> str:
         """What tells it from others with its images and text. Runs with different prompts can then be compared."""
@@ -124,6 +131,19 @@ class PageFormat:
             purpose=f"texts, pairs: {are_pairs}" if needs_text else "inputs",
         )
 
+    def open_training(
+        self, config: C, reader: Reader[Any], pinned: PinnedRows | None
+    ) -> tuple[Selection[Any], Selection[Any] | None, C]:
+        """As the function of that name does. The config gets the rows' schema, and its scorers are tried."""
+        records, held_out = open_training(config, reader, self.reader(config), pinned=pinned)
+        if (decided := with_schema(config, records, lambda page: page.text)).schema != config.schema:
+            config, records = decided, records.read_by(self.reader(decided, training=True))
+            held_out = held_out and require_readable(held_out.read_by(self.reader(config)))
+        self.judge(records, config).rehearse(training=True)
+        if held_out:
+            self.judge(held_out, config).rehearse(training=False)
+        return records, held_out, config
+
     def open_unlabelled(self, config: PageConfig) -> Selection[Any]:
         """The input of `predict`."""
         if bool(config.images) == bool(config.data_path):
@@ -140,6 +160,8 @@ class PageFormat:
         column = next((name for name in DOCUMENT_COLUMNS if isinstance(fields.get(name), str | int | float)), None)
         document = fields.take_text(column) if column else None
         page = replace(self.read(fields, config, is_pair is not False), document=document, cut=findings.cut)
+        if needs_text and page.text is not None and config.fields_schema:
+            page = page.rewritten(partial(as_learned, config=config, training=is_pair is not None))
         text = page.text
 
         if not page.images:
@@ -182,7 +204,7 @@ def take_page_columns(fields: Fields, *, takes_pairs: bool) -> Content:
     images = [find_media(image, fields.folder) for image in (given if isinstance(given, list) else [given])]
     images = fields.take_page(images)
     column = next((name for name in TEXT_COLUMNS if name in fields), None)
-    question, text = take_donut(fields, column) or (None, fields.take_text(*TEXT_COLUMNS))
+    question, text = take_donut(fields, column) or (None, column and as_target(fields.pop(column), column))
     return images, question or fields.take_text("prompt") or "", text, _take_rejected(fields, text, takes_pairs)
 
 

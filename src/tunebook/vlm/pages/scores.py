@@ -45,7 +45,8 @@ def evaluate_pages(
     if isinstance(loaded, Served):
         answered = loaded.all_replies(dataset, greedy=scored, loops=loops if config.retry_loops else None)
         rows = {
-            index: row_of(index, partial(describe_replies, dataset, replies)) for index, replies in answered.items()
+            index: row_of(index, partial(describe_replies, dataset, config, replies))
+            for index, replies in answered.items()
         }
     else:
         reader = PageReader(dataset.decode, config)
@@ -53,7 +54,7 @@ def evaluate_pages(
             loaded,
             dataset,
             config,
-            lambda sample, output: row_of(sample.index, partial(reader.describe, output)),
+            lambda sample, output: row_of(sample.index, partial(reader.describe, dataset, output)),
             stop_tokens=dataset.stop_tokens,
             scored=compares,
             most_generated=most_generated,

@@ -17,6 +17,7 @@ from tunebook.model.parallel import compute_device
 from tunebook.scorers.judge import Judge, total
 from tunebook.training.evaluation_pass import evaluating
 from tunebook.training.run import Run
+from tunebook.vlm.generation.grammar import grammar_for
 from tunebook.vlm.generation.rows import Decoding
 from tunebook.vlm.inputs.samples import TextSample, with_stand_in
 from tunebook.vlm.kernels.packing import shares_prompts
@@ -63,6 +64,7 @@ class Policy:
             # The update would look for an image to put in its place.
             forbidden=[getattr(model_config, "image_token_id", -1)],
             tempered=True,
+            grammar=grammar_for(dataset, config),
         )
         drawn = draw_outputs(self._loaded, batch, dataset.stand_in, decoding, config.draws, config.eval_batch_size)
         return [Group(prompt, own, [dataset.decode(each.tokens) for each in own]) for prompt, own in drawn]

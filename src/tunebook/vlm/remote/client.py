@@ -1,7 +1,10 @@
 """A client of an OpenAI-compatible server."""
 
+import math
 import os
+from collections.abc import Sequence
 from contextlib import suppress
+from statistics import fmean
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -9,6 +12,8 @@ import urllib3
 
 from tunebook.console import printable
 from tunebook.core.errors import InputError, RunError, first_few
+from tunebook.extraction.confidence import describe_fields
+from tunebook.settings.extraction import ExtractionConfig
 from tunebook.settings.language import ServerSettings
 
 # Not OpenAI's variable, whose key must not go to whichever server is named.
@@ -29,6 +34,15 @@ class Reply(NamedTuple):
     text: str
     reasoning: str  # if the server has set it apart
     stopped: bool
+    # If they were asked for, and the server gives them.
+    tokens: Sequence[bytes] = ()
+    log_probabilities: Sequence[float] = ()
+
+    def describe(self, text: str, config: ExtractionConfig) -> dict[str, Any]:
+        """For a prediction with this text: any confidence, and any fields."""
+        sure = {"confidence": math.exp(fmean(self.log_probabilities))} if self.tokens else {}
+        scored = self.tokens, self.log_probabilities, lambda tokens: b"".join(tokens).decode(errors="replace")
+        return sure | describe_fields(text, self.stopped, config, *scored)
 
 
 class Client:
@@ -44,19 +58,24 @@ class Client:
         self.model = config.server_model or self._only_model()
 
     def ask(self, request: dict[str, Any]) -> Reply:
-        if request.get("temperature"):
-            # `transformers serve` does not sample without this. Most others ignore it, and strict ones refuse it.
+        # `transformers serve` does not sample without this. Most others ignore it, and strict ones refuse it.
+        sampling = {"generation_config": '{"do_sample": true}'} if request.get("temperature") else {}
+        plain = {name: value for name, value in request.items() if name != "logprobs"}
+        *richer, plainest = {
+            str(each): each for each in (request | sampling, request, plain | sampling, plain)
+        }.values()
+        for each in richer:
             with suppress(Unanswered):
-                return self._ask(request | {"generation_config": '{"do_sample": true}'})
-        return self._ask(request)
+                return self._ask(each)
+        return self._ask(plainest)
 
     def _ask(self, request: dict[str, Any]) -> Reply:
         answer = self._send("POST", "chat/completions", RETRIES, request | {"model": self.model})
         match answer:
-            case {"choices": [{"message": dict(message), "finish_reason": "stop" | "length" as reason}]}:
+            case {"choices": [{"message": dict(message), "finish_reason": "stop" | "length" as reason, **more}]}:
                 text, reasoning = message.get("content"), message.get("reasoning_content") or message.get("reasoning")
                 if isinstance(text, str) or (text is None and isinstance(reasoning, str)):
-                    return Reply(text or "", str(reasoning or ""), reason == "stop")
+                    return Reply(text or "", str(reasoning or ""), reason == "stop", *_scored_tokens(more))
         raise Unanswered(f"the server sent no finished answer: {self._quoted(str(answer))}")
 
     def _only_model(self) -> str:
@@ -86,3 +105,11 @@ class Client:
     def _quoted(self, text: str) -> str:
         """A server may repeat the key in its message."""
         return printable((text.replace(self._key, "***") if self._key else text)[:300])
+
+
+def _scored_tokens(choice: dict[Any, Any]) -> tuple[list[bytes], list[float]]:
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        entries = choice["logprobs"]["content"]
+        tokens = [bytes(list(entry.get("bytes") or entry["token"].encode())) for entry in entries]
+        return tokens, [min(0.0, float(entry["logprob"])) for entry in entries]
+    return [], []

@@ -16,6 +16,7 @@ from tunebook.data.sampling import Limits
 from tunebook.data.selection import Selection
 from tunebook.hardware import ranks
 from tunebook.hardware.stalls import mark_progress
+from tunebook.settings.extraction import ExtractionConfig
 from tunebook.settings.language import PreferenceConfig
 from tunebook.vlm.passes import batches_in_order
 from tunebook.vlm.remote.client import Client, Reply, Unanswered
@@ -58,11 +59,15 @@ class _Requests:
 class Served:
     """In place of a loaded model."""
 
-    def __init__(self, config: PreferenceConfig) -> None:
+    def __init__(self, config: PreferenceConfig, *, with_confidence: bool = False) -> None:
         if ranks.world_size() > 1:
             raise InputError("--server needs one process. Raise --eval-batch-size to send more requests at a time")
         self._config, self._in_flight = config, config.eval_batch_size or IN_FLIGHT
         self._client = Client(config, self._in_flight)
+        self._options: dict[str, Any] = {"logprobs": True} if with_confidence else {}
+        if isinstance(config, ExtractionConfig) and (schema := config.fields_schema):
+            form = {"type": "json_schema", "json_schema": {"name": "fields", "schema": schema}}
+            self._options = {"response_format": form, "logprobs": True}
         self.unanswered: list[str] = []  # the ids of rows
 
     def replies(
@@ -129,7 +134,7 @@ class Served:
             options = {"max_tokens": config.max_new_tokens, "temperature": temperature}
             if temperature:
                 options |= {"top_p": config.top_p, "seed": derive_seed(config.seed, request.index, attempt) % 2**31}
-            return self._client.ask(request.body | options)
+            return self._client.ask(request.body | self._options | options)
 
         first = reply(temperature := 0.0 if greedy else config.temperature, 0)
         is_stuck = loops and not first.stopped and loops(first.text)

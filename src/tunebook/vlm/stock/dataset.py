@@ -37,6 +37,7 @@ class Exchanges:
         self.model, self.training, self.config = model, training, with_white_level(config, records)
         self.white_level = self.config.white_level
         self.stop_tokens: Collection[int] = model.template.stop_tokens
+        self.encoder = model.template.encoder
         self.fingerprint = digest(records.fingerprint, config.prompt, config.system)
         self.preprocessing: object = model.processor.to_dict(), config.dpi, self.white_level
 
@@ -88,7 +89,7 @@ class Exchanges:
 
     def stand_in(self, branches: frozenset[str]) -> TextSample:
         images = self.model.dummy if branches else Prepared([], {})
-        ids = self.model.template.encoder.encode("".join([".", *images.texts, "."]))
+        ids = self.encoder.encode("".join([".", *images.texts, "."]))
         return self._cut(STAND_IN, Tokens(ids, [], len(ids)), len(ids), images)
 
     def pictures(self, index: int) -> list[tuple[str, Media]]:
@@ -103,7 +104,7 @@ class Exchanges:
         return self.model.template.answer(tokens)
 
     def encode(self, text: str) -> list[int]:
-        return self.model.template.encoder.encode_any(text)
+        return self.encoder.encode_any(text)
 
     def request(self, index: int) -> dict[str, Any]:
         exchange = self.records[index]
@@ -113,7 +114,7 @@ class Exchanges:
         return split_reasoning(reply)[1]
 
     def show(self, sample: TextSample) -> str:
-        encoder = self.model.template.encoder
+        encoder = self.encoder
         return encoder.show_supervised(sample, encoder.decode([self.model.skeleton.config.image_token_id]))
 
     def identify(self, index: int) -> tuple[str, str]:

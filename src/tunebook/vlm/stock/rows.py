@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tunebook.conversations.answers import check_turns, last_answer, last_question, split_reasoning
+from tunebook.conversations.answers import check_turns, last_answer, last_question, split_reasoning, with_last_answer
 from tunebook.conversations.forms import is_conversation
 from tunebook.conversations.reading import Conversation, read_conversation
 from tunebook.conversations.values import Message
@@ -33,6 +33,9 @@ class Exchange(Page):
 
     def inputs(self) -> list[list[Media | str]]:
         return [[*asked, str(self.cut)] for asked in self.conversation.inputs()]
+
+    def rewritten(self, rewrite: Callable[[str], str]) -> Page:
+        return replace(self, text=rewrite(self.text or ""), conversation=with_last_answer(self.conversation, rewrite))
 
     def question(self) -> str:
         return last_question(self.conversation) if self.has_own_prompt else ""
