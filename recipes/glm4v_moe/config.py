@@ -34,6 +34,8 @@ class Config(ImageSettings, ExtractionConfig):
     """Learn the reasoning of a row's earlier turns too, each in a sample of its own. The template hides it later."""
     system: Annotated[str | None, READING, Affects.INPUT, COMMON] = None
     """The system prompt of every row that has none of its own."""
+    prompt: Annotated[str, READING, Affects.INPUT] = "Extract the fields of this document as JSON."
+    """The question for a row that has only an image and its fields, and under a schema for each of --images."""
     lr: float = 1e-5
     """The peak learning rate (1e-4 for LoRA)."""
     loss_type: Annotated[Literal["token", "sample"], UsedBy("train"), Affects.WEIGHTS] = "token"

@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 
 from tunebook import Incomplete, first_few
-from tunebook.conversations import last_answer, last_question, split_reasoning
+from tunebook.conversations import last_answer, last_question, split_reasoning, with_last_answer
 from tunebook.data import Selection, open_evaluation
-from tunebook.extraction import describe_fields
+from tunebook.extraction import describe_fields, in_any_spelling
 from tunebook.sources import resolve_source
 from tunebook.training import Evaluation, Example, Measure, Subject, edit_share, gather_subjects
 from tunebook.vlm import (
@@ -134,9 +134,13 @@ def _is_match(row: dict[str, Any], fold_case: bool) -> bool:
 
 def _subject(conversation: Conversation, row: dict[str, Any]) -> Subject:
     """The system prompt is left out, so that runs with different ones can be compared."""
+    if conversation.has_answer:
+        conversation = with_last_answer(conversation, in_any_spelling)
     turns = [message for message in conversation.messages if message["role"] != "system"]
     return Subject.of(
-        [row["reference"], turns], [file for _, file in conversation.media], question=last_question(conversation)
+        [row["reference"] and in_any_spelling(row["reference"]), turns],
+        [file for _, file in conversation.media],
+        question=last_question(conversation),
     )
 
 

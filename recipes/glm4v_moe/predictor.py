@@ -55,7 +55,7 @@ class Predictor:
 def run_chat(config: Config) -> None:
     if config.data_path:
         raise InputError("chat takes no --data-path; `predict` answers a file")
-    for name, _ in config.undecided:
+    for name in dict(config.undecided).keys() - {"prompt"}:
         config.default_for_row(name)  # It raises now what it would at each question.
     images = all_pages(config.images)
     chat_in_terminal(Predictor(config).stream, config.question, images, switches=[NO_THINK])

@@ -20,6 +20,7 @@ RECORD_FILE = ".tunebook-results"
 SCORES_FILE, PREDICTIONS_FILE = "eval.json", "predictions.jsonl"
 SAMPLES_FILE, DOUBTS_FILE = "sample_scores.json", "doubtful_labels.jsonl"
 EVALUATION_FILES = (SCORES_FILE, PREDICTIONS_FILE, SAMPLES_FILE, DOUBTS_FILE)
+REVIEW_FILE, ACCEPTED_FILE = "review.html", "accepted.jsonl"
 INTERVALS_KEY = "intervals"
 
 

@@ -86,7 +86,7 @@ def test_a_schema_may_refer_to_its_parts_but_to_no_url():
         "$defs": {"shop": shop | {"required": ["city"]}},
     }
     assert [(field.path, field.is_text) for field in fields_of(schema)] == [("shop.name", True), ("shop.city", True)]
-    learned = as_learned('{"shop": {"city": null, "name": "Tea"}}', config_for(schema), training=True)
+    learned = as_learned('{"shop": {"name": "Tea"}}', config_for(schema), training=True)
     assert learned == '{"shop": {"name": "Tea", "city": null}}'
     with pytest.raises(InputError, match="cannot be held to this schema"):
         require_usable(config_for({"type": "object", "properties": {"a": {"$ref": "http://127.0.0.1:9/a.json"}}}))

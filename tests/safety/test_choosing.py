@@ -76,13 +76,30 @@ def test_compare_picks_on_validation_data_and_diff_takes_all_its_runs(job, tmp_p
 
     monkeypatch.setattr(compare.subprocess, "Popen", lambda command, process_group: command)
     monkeypatch.setattr(compare, "wait_passing_signals", in_this_process)
-    flags = [*job, "--train-iters", 8, "--lrs", 1e-6, 1e-2, "--seeds", 1, 2, 3, "--save", tmp_path]
+    flags = [
+        *job,
+        "--train-iters",
+        8,
+        "--export-best",
+        "same/cer",
+        "--eval-interval",
+        4,
+        "--lrs",
+        1e-6,
+        1e-2,
+        "--seeds",
+        1,
+        2,
+        3,
+        "--save",
+        tmp_path,
+    ]
     monkeypatch.setattr(sys, "argv", ["tunebook", "any_vlm", *command_line(["compare", flags])])
     assert main() == 0
     monkeypatch.undo()
     found, runs = read_json(tmp_path / "compare.json"), sorted(tmp_path.glob("*_seed*"))
     assert found["lr"] == 1e-2 and found["mean"] == pytest.approx(
-        sum(read_json(run / "eval.json")["cer"] for run in runs) / 3
+        sum(read_json(run / "eval.json")["same/cer"] for run in runs) / 3
     )
     assert [row["reference"] for row in read_lines(tmp_path / "lr0.01_validation/predictions.jsonl")] == ["aaaa"] * 2
 

@@ -158,3 +158,46 @@ def test_a_server_gets_the_schema_and_gives_the_confidences(run, folder, tmp_pat
     with stand_in_server(lambda _: completion('{"paid": "maybe"}')) as server:
         assert "do not follow the schema" in VLM.refuses("predict", flags, server.url, "--save", tmp_path / "invalid")
         assert "gives no `logprobs`" in VLM.refuses("review", flags, server.url, "--save", tmp_path / "unknown")
+
+
+def test_a_document_stays_on_one_side_with_a_scorer_and_with_model_labels(folder, data, tmp_path):
+    (tmp_path / "mine.py").write_text("def mine(output, row):\n    return 1")
+    rows = [row | {"group": n // 3} for n, row in enumerate(read_lines(folder / "train.jsonl"))]
+    rows = [row | ({} if n % 3 else {"labelled_by": "model"}) for n, row in enumerate(rows)]
+    flags = ["--val-ratio", 0.5, "--train-iters", 1, "--max-new-tokens", 2, "--metric", f"{tmp_path / 'mine.py'}:mine"]
+    printed = VLM(
+        "--load", "tiny", "--data-path", write_lines(folder / "groups.jsonl", rows), flags, "--save", tmp_path / "run"
+    )
+    assert [row["id"] for row in read_lines(tmp_path / "run/predictions.jsonl")] in (["2", "3"], ["5", "6"])
+    assert "training on 3 samples" in printed
+
+
+def test_glm_asks_new_documents_what_its_rows_asked_and_diff_pairs_any_spelling(folder, data, tmp_path):
+    glm, question = Recipe("glm4v_moe"), "<image>Read this invoice"
+    for split in ("train", "test"):
+        rows = [
+            {"image": row["image"], "question": question, "answer": json.dumps(row["text"], indent=1)}
+            for row in read_lines(folder / f"{split}.jsonl")
+        ]
+        write_lines(folder / f"asked-{split}.jsonl", rows)
+    test = ["--eval-data-path", folder / "asked-test.jsonl", "--max-new-tokens", 48]
+    glm(
+        "--load",
+        "tiny",
+        "--data-path",
+        folder / "asked-train.jsonl",
+        test,
+        "--schema",
+        folder / "schema.json",
+        "--train-iters",
+        1,
+        "--save",
+        tmp_path / "run",
+    )
+    flags = ["--load", tmp_path / "run", "--images", folder / "pool", "--save", tmp_path / "next"]
+    glm("review", flags, "--count", 0, "--accept-above", 0)
+    assert {row["question"] for row in read_lines(tmp_path / "next/accepted.jsonl")} == {question}
+    assert "holds a review" in glm.refuses("predict", flags)
+    glm("eval", "--load", tmp_path / "run", test, "--schema", "none", "--save", tmp_path / "free")
+    valid = tunebook.diff(tmp_path / "free", tmp_path / "run", save=tmp_path / "diff")["scores"]["valid_json"]
+    assert (valid["a"], valid["b"]) == (0, 100)

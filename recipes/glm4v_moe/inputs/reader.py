@@ -12,13 +12,14 @@ from tunebook.conversations import (
     all_pages,
     check_turns,
     last_answer,
+    last_question,
     require_video_support,
     split_reasoning,
     with_last_answer,
 )
 from tunebook.data import Fields, Media, Reader, Row, Rows, Selection, open_inputs
 from tunebook.documents import FINDINGS, Documents, Findings, ReadingOptions
-from tunebook.extraction import as_learned
+from tunebook.extraction import as_learned, object_in
 from tunebook.scorers import take_scorer_fields
 from tunebook.training import require_scorable_boxes, require_scorable_text
 from tunebook.vlm import CONVERSATION_COLUMNS, Conversation, View, note_text, read_conversation
@@ -28,7 +29,6 @@ from .boxes import expected_boxes, with_boxes_written
 from .turns import ends_thinking, row_thinks, split_at_reasoning
 
 FURTHER_SAMPLES = "further samples"  # in `Fields.numbers`
-FIELDS_QUESTION = "Extract the fields of this document as JSON."  # for a row that has only an image and its fields
 ASKING = ("messages", "conversations", "conversation", "query", "instruction", "prompt", "question", "input", "chosen")
 # At most, once they are written out. The marks are the template's around a turn or an image.
 BYTES_OF_BOX, BYTES_OF_MARKS, BYTES_OF_TOOL_HEADER = 64, 48, 1024
@@ -65,7 +65,7 @@ def open_pages(config: Config) -> Selection[Conversation]:
     def parse(row: Fields) -> Conversation:
         if isinstance(findings := row.take(FINDINGS), Findings) and findings.problem:
             raise findings.problem
-        page = {"images": [row.take("image")], "query": config.question or FIELDS_QUESTION}
+        page = {"images": [row.take("image")], "query": config.question or config.default_for_row("prompt")}
         row.clear()
         return reader.parse(Fields(page, row.folder))
 
@@ -80,13 +80,19 @@ def open_asked(config: Config, rows: Iterable[Row], name: str) -> Selection[Conv
 
 
 def _parse(config: Config, labelled: bool, is_pair: bool | None, row: Fields) -> Conversation:
-    if (config.fields_schema or isinstance(row.get("text"), dict)) and not any(name in row for name in ASKING):
-        row.update({"query": FIELDS_QUESTION} | ({"response": row.pop("text")} if "text" in row else {}))
+    if not (has_question := any(name in row for name in ASKING)) and (
+        config.fields_schema or _is_object(row.get("text"))
+    ):
+        row.update(
+            {"query": config.default_for_row("prompt")} | ({"response": row.pop("text")} if "text" in row else {})
+        )
     conversation = read_conversation(row, labelled=labelled, pairs=labelled and is_pair is not False)
     check_turns(conversation, needs_answer=labelled and config.needs_references(training=is_pair is not None))
     if labelled:
         take_scorer_fields(row, config)
     labelled &= conversation.has_answer
+    if labelled and has_question and _is_object(conversation.messages[-1]["content"].rpartition("</think>")[2]):
+        row.settings["prompt"] = last_question(conversation)
     if labelled and config.fields_schema:
         conversation = with_last_answer(conversation, partial(as_learned, config=config, training=is_pair is not None))
     if conversation.rejected:
@@ -111,6 +117,10 @@ def _parse(config: Config, labelled: bool, is_pair: bool | None, row: Fields) ->
     elif system := config.default_for_row("system"):
         return conversation.with_system(system)
     return conversation
+
+
+def _is_object(target: object) -> bool:
+    return isinstance(target, dict) or (isinstance(target, str) and object_in(target) is not None)
 
 
 def _require_scorable(conversation: Conversation) -> None:

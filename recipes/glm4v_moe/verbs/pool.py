@@ -14,7 +14,7 @@ from tunebook.vlm import Conversation, Generated, Served, TextSample, generate, 
 from ..config import Config
 from ..data import Conversations, load_processor
 from ..evaluate import describe, describe_reply
-from ..inputs.reader import FIELDS_QUESTION, make_reader, open_pages, open_questions
+from ..inputs.reader import make_reader, open_pages, open_questions
 from ..model.parts import load_model
 from ..model.tiny import tiny_writer
 
@@ -52,6 +52,6 @@ def _pool(records: Selection[Conversation], config: Config) -> tuple[Pool, Sourc
         answer=answer,
         reader=make_reader(config),
         target="answer",
-        more_fields={"question": config.question or FIELDS_QUESTION},
+        more_fields={"question": config.question or config.prompt},
     )
     return pool, source

@@ -15,6 +15,7 @@ from tunebook.core.files import FORMAT_VERSION, json_text, make_output_folder, r
 from tunebook.evaluation.formatting import format_interval, format_number
 from tunebook.evaluation.result import Evaluation
 from tunebook.results import INTERVALS_KEY, SAMPLES_FILE, require_free, write_results
+from tunebook.settings.common import RunConfig
 from tunebook.signals import wait_passing_signals
 
 VALIDATION_SHARE, RESULTS_FILE = 0.2, "compare.json"
@@ -38,25 +39,29 @@ def compare(folder: Path, recipe: Any, arguments: list[str]) -> int:
         raise InputError("a merged export of a 4-bit base has no scores, so this comparison takes no --merge")
     require_free(make_output_folder(own.save), [RESULTS_FILE])
 
+    def start(*words: object) -> None:
+        command = [sys.executable, "-P", "-m", "tunebook", str(folder), *map(str, words)]
+        if status := wait_passing_signals(subprocess.Popen(command, process_group=0)):
+            (
+                error := RunError(f"that ended with status {status}; the same command resumes the comparison")
+            ).status = status
+            raise error
+
     def train(name: str, *more: object, validates: bool) -> Evaluation:
         """Each run has a process of its own, and resumes. One that has finished checks its data, and evaluates."""
         require_inside(own.save, run := own.save / name)
         log.info("\n=== %s ===", name)
-        held_out = ["--eval-data-path", "None", "--val-ratio", config.val_ratio or VALIDATION_SHARE, "--no-eval-first"]
-        shared = [*without(without(flags, "eval_data_path"), "val_ratio"), *held_out] if validates else flags
-        command = [sys.executable, "-P", "-m", "tunebook", folder, *shared, *more, "--save", run]
-        if status := wait_passing_signals(subprocess.Popen([*map(str, command)], process_group=0)):
-            (
-                error := RunError(f"the run in {run} ended with status {status}; the same command resumes")
-            ).status = status
-            raise error
+        start(*(_validating(flags, config) if validates else flags), *more, "--save", run)
         if not (run / SAMPLES_FILE).is_file():
             raise InputError(f"{run} has no scores to compare; its log says why")
         return Evaluation.read(run)
 
     def main_score(evaluation: Evaluation) -> str:
-        return str(config.export_best or next(iter(evaluation.measures)))
+        named = [config.export_best, (config.export_best or "").rpartition("/")[2], *evaluation.measures]
+        return str(next(name for name in named if name in evaluation.scores))
 
+    if own.lrs and config.eval_data_path:  # Only the last runs read that.
+        start("check", *flags)
     tried: dict[float, Evaluation] = {}
     for rate in sorted({*own.lrs}):
         try:
@@ -104,3 +109,19 @@ def compare(folder: Path, recipe: Any, arguments: list[str]) -> int:
     spread = f", with a standard deviation of {statistics.stdev(values):.3g}" if len(values) > 1 else ""
     log.info("the mean %s is %.4g%s. The figures are in %s", score, summary["mean"], spread, own.save / RESULTS_FILE)
     return 0
+
+
+def _validating(flags: list[str], config: RunConfig) -> list[object]:
+    """Without the evaluation data, and so without its sources."""
+    for setting in ("eval_data_path", "val_ratio", "export_best"):
+        flags = without(flags, setting)
+    best = ["--export-best", config.export_best.rpartition("/")[2]] if config.export_best else []
+    return [
+        *flags,
+        *best,
+        "--eval-data-path",
+        "None",
+        "--val-ratio",
+        config.val_ratio or VALIDATION_SHARE,
+        "--no-eval-first",
+    ]

@@ -15,7 +15,7 @@ from tunebook.core.errors import Incomplete, InputError, RunError, log
 from tunebook.core.files import read_versioned
 from tunebook.core.model_files import ARGS_FILE
 from tunebook.hardware import ranks
-from tunebook.results import EVALUATION_FILES, PREDICTIONS_FILE, require_free
+from tunebook.results import ACCEPTED_FILE, EVALUATION_FILES, PREDICTIONS_FILE, REVIEW_FILE, own_results, require_free
 from tunebook.settings.common import HUB_PREFIX, RunConfig
 from tunebook.sources.downloads import fetch
 from tunebook.sources.remote import StorageError
@@ -105,6 +105,8 @@ def _require_place(config: RunConfig, verb: str, bucket: Bucket | None) -> None:
             config.path("save"),
             [*config.RESULT_FILES, *(EVALUATION_FILES if verb == "eval" else [PREDICTIONS_FILE])],
         )
+        if own_results(folder) & {REVIEW_FILE, ACCEPTED_FILE}:
+            raise InputError(f"--save {folder} holds a review, which must stay. Name another")
         if is_run(folder):
             raise InputError(
                 f"--save {folder} is a run, whose results must stay. Name another, such as {folder / verb}"

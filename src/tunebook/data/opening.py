@@ -17,6 +17,7 @@ from tunebook.data.overlap import (
     require_untrained,
     validation_rows,
     without_evaluated,
+    without_related_model_labels,
     without_twins,
 )
 from tunebook.data.pinned_rows import PinnedRows
@@ -24,6 +25,7 @@ from tunebook.data.reader import Reader
 from tunebook.data.rows import Rows
 from tunebook.data.seen_rows import SeenRows
 from tunebook.data.selection import File, Selection, Share
+from tunebook.data.survey import MODEL_LABELLED
 from tunebook.settings.common import DataSettings
 
 T = TypeVar("T")
@@ -60,7 +62,8 @@ def open_training(
         training, held_out = _split_off(training, eval_reader, earlier, config, is_optional=ratio_is_fallback)
     held_out = held_out and _at_most(held_out, config)
     training = _at_most(without_evaluated(training, held_out, earlier, config), config)
-    if held_out and not is_split:
+    # A split has kept copies of an image together, except for model-labelled ones.
+    if held_out and (not is_split or training.numbers(MODEL_LABELLED).any()):
         training, given_away = without_twins(training, held_out, config)
         earlier |= SeenRows(trained=given_away)
     pinned.seen = earlier | SeenRows(keys_of(training), keys_of(held_out))
@@ -114,7 +117,7 @@ def _split_off(
             raise InputError(f"every row of {records.path} is evaluation data. --allow-overlap trains on them")
         log.info("--val-ratio %g splits off %d of %d rows", ratio, len(chosen), len(records))
         records, held_out = records.without(chosen), records.only(chosen)
-        held_out.problems = []
+        records, held_out.problems = without_related_model_labels(records, held_out), []
     elif found := len(earlier.held_out) and rows_held_out_before(config, reader, earlier):
         held_out = found
     else:

@@ -59,6 +59,14 @@ def validation_rows(records: Selection[Any], ratio: float, earlier: SeenRows) ->
     return sorted(map(int, [*kept, *new[chosen]]))
 
 
+def without_related_model_labels(training: Selection[T], validation: Selection[T]) -> Selection[T]:
+    """Such a row cannot follow its document into the validation data, so it goes to neither side."""
+    if not len(related := np.flatnonzero(training.numbers(MODEL_LABELLED) * having(training, keys_of(validation)))):
+        return training
+    log.info("%d model-labelled row(s) are left out, since they share a document with a validation row", len(related))
+    return training.without(related)
+
+
 def without_evaluated(
     training: Selection[T], held_out: Selection[T] | None, earlier: SeenRows, config: DataSettings
 ) -> Selection[T]:

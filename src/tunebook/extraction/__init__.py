@@ -10,6 +10,16 @@ if TYPE_CHECKING:
     from tunebook.extraction.predict import predict_fields
     from tunebook.extraction.review import review_pool
     from tunebook.extraction.schema import as_learned, with_schema
+    from tunebook.extraction.values import in_any_spelling, object_in
 
-__all__ = ["describe_fields", "Pool", "predict_fields", "review_pool", "as_learned", "with_schema"]
+__all__ = [
+    "describe_fields",
+    "Pool",
+    "predict_fields",
+    "review_pool",
+    "as_learned",
+    "with_schema",
+    "object_in",
+    "in_any_spelling",
+]
 __getattr__ = on_first_use(__name__)

@@ -20,12 +20,11 @@ from tunebook.extraction.confidence import least_confidence
 from tunebook.extraction.pool import Pool, keeping
 from tunebook.extraction.review_page import Candidate, review_page
 from tunebook.hardware import ranks
-from tunebook.results import remove_results, require_free, write_results
+from tunebook.results import ACCEPTED_FILE, REVIEW_FILE, require_free, write_results
 from tunebook.settings.extraction import ExtractionConfig
 from tunebook.sources.models import Source
 from tunebook.sources.run_files import is_run
 
-PAGE_FILE, ACCEPTED_FILE = "review.html", "accepted.jsonl"
 MOST_PAGES = 1000  # The file holds their images.
 
 
@@ -61,13 +60,15 @@ def _require_place(folder: Path) -> None:
         raise InputError(
             f"--save {folder} is a run, whose results must stay. Name another, such as {folder / 'review'}"
         )
-    require_free(folder, [PAGE_FILE, ACCEPTED_FILE])
+    require_free(folder, [REVIEW_FILE, ACCEPTED_FILE])
 
 
 def _new_and_distinct(pictures: Sequence[Media], reader: Reader[Any], config: ExtractionConfig) -> list[int]:
     """Without what the run has trained on or held out, and without copies of evaluation images or of each other."""
     seen = seen_rows(config, reader, None)
     held_out = [rows_held_out_before(config, reader, seen, "keeping away from") if len(seen.held_out) else None]
+    if len(seen.held_out) and not (held_out[0] or config.eval_data_path):
+        raise InputError("the run's evaluation data has moved. Give it as --eval-data-path, to keep its copies out")
     held_out += [open_evaluation(config, reader)] if config.eval_data_path else []
     reserved = [each for records in filter(None, held_out) for n in range(len(records)) for each in records.images(n)]
     keys = [content_key([file_of(picture)], media_digest) for picture in (*pictures, *reserved)]
@@ -102,13 +103,12 @@ def _place_of(media: Media) -> Row:
 def _write(candidates: list[Candidate], target: str, folder: Path, config: ExtractionConfig) -> None:
     """The most doubtful come first."""
     shown, rest = candidates[: config.count], candidates[config.count :]
-    texts = {PAGE_FILE: review_page(shown, target, config)} if shown else {}
+    texts = {REVIEW_FILE: review_page(shown, target, config)} if shown else {}
     if (least := config.accept_above) is not None:
         sure = [each for each in rest if least_confidence(each.prediction) >= max(least, np.finfo(float).tiny)]
         rows = (each.row | {target: each.prediction["prediction"], LABELLED_BY: MODEL} for each in sure)
         texts[ACCEPTED_FILE] = "".join(map(json_line, rows))
         log.info("%d of %d other page(s) are in %s, as model-labelled", len(sure), len(rest), folder / ACCEPTED_FILE)
-    remove_results(folder)
     write_results(folder, texts)
     if shown:
-        log.info("open %s in a browser. It has the %d most doubtful page(s)", folder / PAGE_FILE, len(shown))
+        log.info("open %s in a browser. It has the %d most doubtful page(s)", folder / REVIEW_FILE, len(shown))

@@ -149,11 +149,21 @@ def _in_order(value: Any, schema: Any, root: Schema) -> Any:
         return value
     properties = {key: own for form in forms for key, own in form.get("properties", {}).items()}
     required = {key for form in forms for key in form.get("required", ())}
+    nulls = {key for key in required if value.get(key) is None and "null" in _kinds(properties.get(key), root)}
     return {
-        key: NULL if value[key] is None and key in required else _in_order(value[key], properties.get(key), root)
+        key: NULL if key in nulls else _in_order(value[key], properties.get(key), root)
         for key in dict.fromkeys([*properties, *value])
-        if key in value
+        if key in value or key in nulls
     }
+
+
+def _kinds(schema: Any, root: Schema) -> set[str]:
+    kinds = set[str]()
+    for form in _forms(schema, root):
+        named = form.get("type", ())
+        kinds.update([named] if isinstance(named, str) else named)
+        kinds.update(KINDS.get(type(each), "number") for each in form.get("enum", ()))
+    return kinds
 
 
 def _forms(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
@@ -170,13 +180,7 @@ def _forms(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
 
 def fields_of(schema: Schema) -> list[Field]:
     def under(own: Any, keys: tuple[str, ...], is_required: bool) -> Iterator[Field]:
-        forms = [*_forms(own, schema)]
-        kinds = {
-            kind
-            for form in forms
-            for kind in ([form["type"]] if isinstance(form.get("type"), str) else form.get("type", ()))
-        }
-        kinds |= {KINDS.get(type(each), "number") for form in forms for each in form.get("enum", ())}
+        forms, kinds = [*_forms(own, schema)], _kinds(own, schema)
         properties = {key: inner for form in forms for key, inner in form.get("properties", {}).items()}
         if properties and kinds <= {"object", "null"} and len(keys) < DEEPEST_REFERENCE:
             required = {key for form in forms for key in form.get("required", ())}

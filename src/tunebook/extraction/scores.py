@@ -52,12 +52,19 @@ def with_field_scores(
         differing = (path for path in wanted | own if comparable(own.get(path)) != comparable(wanted.get(path)))
         row["wrong_fields"] = [*differing] if output is not None else [*dict.fromkeys([*paths, *wanted])]
 
+    def may_count(row: dict[str, Any]) -> bool:
+        """Without a schema, JSON in a code block still has its fields."""
+        return bool(row["valid_json"] or not (config.fields_schema or row["reached_cap"]))
+
     def measures_of(rows: Sequence[dict[str, Any]]) -> dict[str, Measure]:
         counted = [
             count_fields(*(normalise(row[side]) for side in ("prediction", "reference"))) or (0, 0, 0) for row in rows
         ]
         return {
-            "field_f1": Measure([200 * matched for matched, _, _ in counted], [sum(own[1:]) for own in counted]),
+            "field_f1": Measure(
+                [200 * own[0] * may_count(row) for own, row in zip(counted, rows, strict=True)],
+                [sum(own[1:]) for own in counted],
+            ),
             "valid_json": Measure([100 * row["valid_json"] for row in rows]),
             **{
                 FIELD_PREFIX + path: Measure([100 * (path not in row["wrong_fields"]) for row in rows])
@@ -75,8 +82,8 @@ def with_field_scores(
     measures = {name: measure for name, measure in measures_of(rows).items() if name in scores}
     return replace(
         evaluation,
-        scores=scores | evaluation.scores | sources.scores(dict(zip(indices, rows, strict=True)), scores_of),
-        measures=measures | evaluation.measures,  # The fields then tell right from wrong.
+        scores=scores | evaluation.scores | scores | sources.scores(dict(zip(indices, rows, strict=True)), scores_of),
+        measures=measures | evaluation.measures | measures,  # They come first, and so tell right from wrong.
         worst=[_example(evaluation, place, said[place], references[place]) for place in worst[: Example.SHOWN]],
     )
 

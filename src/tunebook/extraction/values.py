@@ -44,6 +44,17 @@ def flattened(value: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return found
 
 
+def in_any_spelling(text: str) -> str:
+    """The same for a JSON object with and without a schema's order. Any other text stays."""
+
+    def ordered(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: ordered(value[key]) for key in sorted(value)}
+        return [*map(ordered, value)] if isinstance(value, list) else value
+
+    return text if (value := object_in(text)) is None else as_json(ordered(value))
+
+
 def shown(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else as_json(value)
 

@@ -51,6 +51,10 @@ def field_f1(output: str, reference: str) -> float | None:
     return 2 * matched / (predicted + expected) if predicted + expected else float(bool(count_fields("", output)))
 
 
+def _fields(output: Answer, reference: Answer) -> float | None:
+    return field_f1(output if output.stopped else "", reference)
+
+
 def _iou(output: Answer, reference: Answer) -> float | None:
     return mean_iou(output.boxes, reference.boxes) if reference.boxes else None
 
@@ -67,7 +71,7 @@ def built_in(normalise: Callable[[str], str]) -> dict[str, Scorer]:
         "anls": against_reference(anls),
         "token_f1": against_reference(token_f1),
         "teds": against_reference(teds),
-        "fields": against_reference(field_f1),
+        "fields": against_reference(_fields),
         "iou": against_reference(_iou),
         "stops": lambda output, _: float(output.stopped),
         "checks": partial(share_passed, normalise=normalise),

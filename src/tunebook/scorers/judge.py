@@ -39,7 +39,8 @@ def take_scorer_fields(fields: Fields, config: RewardConfig) -> None:
     if any(choice.name == CHECKS for choice in config.scorers):
         read_checks(fields.take(CHECKS))
     if any(choice.file for choice in config.scorers):
-        fields.clear()
+        for name in fields.keys() - {"group"}:  # The split reads that one later.
+            del fields[name]
 
 
 @dataclass(frozen=True)

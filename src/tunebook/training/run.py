@@ -170,7 +170,8 @@ class Run:
         """
         self.require_unstarted("run.describe", "it decides whether there is a run to resume")
         intervals = config.eval_interval, batches.order.steps_per_epoch * evaluates_each_epoch
-        if config.export_best and not any(0 < interval < batches.total_steps for interval in intervals):
+        has_choice = any(0 < each * (1 + (config.patience or 0)) < batches.total_steps for each in intervals)
+        if config.export_best and not (has_choice or 0 < config.eval_interval < batches.total_steps):
             intervals = math.ceil(batches.total_steps / STEPS_TO_CHOOSE_FROM / (config.patience or 1)), 0
             log.info("evaluating every %d step(s), so that --export-best has steps to choose from", intervals[0])
         self._config = config

@@ -10,6 +10,7 @@ from rapidfuzz.distance import Levenshtein
 
 from tunebook.core.errors import log
 from tunebook.documents import compare_page, loops, page_measures, page_scores
+from tunebook.extraction.values import in_any_spelling
 from tunebook.settings.pages import PageConfig
 from tunebook.training import Evaluation, Example, Subject, gather_subjects
 from tunebook.vlm.generation.answers import generate_and_score, loss_measure, with_losses
@@ -89,7 +90,9 @@ def evaluate_pages(
 
 
 def _subject(page: Page) -> Subject:
-    return Subject.of(page.text, page.images, question=page.question(), document=page.document)
+    return Subject.of(
+        page.text and in_any_spelling(page.text), page.images, question=page.question(), document=page.document
+    )
 
 
 def _example(place: int, page: Page, row: dict[str, Any], texts: tuple[str, str], config: PageConfig) -> Example:
