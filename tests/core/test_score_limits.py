@@ -110,7 +110,7 @@ def the_most_boxes():
 def a_page_of_long_samples():
     marked = [("a" * 10**6, ""), ("the answer", "right"), *[("b", ""), ("c", "wrong")] * 10**5]
     sample = Example("", {"plain": text(10**6), "marked": marked})
-    page = render("samples.jinja", step=0, worst=[sample], doubtful=[], acceptance=None, confusion=None)
+    page = render("samples.jinja", step=0, worst=[sample], doubtful=[], acceptance=None, by_field={}, confusion=None)
     assert len(page) < 500_000 and "the answer" in page and "992,000 characters are not shown" in page
 
 

@@ -88,7 +88,7 @@ def test_files_globs_and_repeated_flags_all_count(tmp_path):
 
 def test_any_other_repeated_flag_is_named(capsys):
     warn_of_ignored_flags(
-        Config, "train", ["--lr", "1", "--seed", "2", "--lr=3", "--seed", "2", "--shuffle", "--no_shuffle"]
+        Config(), "train", ["--lr", "1", "--seed", "2", "--lr=3", "--seed", "2", "--shuffle", "--no_shuffle"]
     )
     printed = capsys.readouterr().out
     assert "--lr is given 2 times, and only the last counts: 3" in printed

@@ -95,6 +95,7 @@ def test_it_waits_as_long_as_it_is_told_and_outlasts_a_hiccup(ocr, read, tmp_pat
 
 def test_a_server_that_goes_away_or_a_signal_stops_the_job_with_its_pages_kept(ocr, read, tmp_path):
     release = threading.Event()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 
     def hang(_request):
         os.kill(os.getpid(), signal.SIGINT)
@@ -138,7 +139,7 @@ def test_the_key_comes_from_the_environment_and_goes_nowhere_else(ocr, read, tmp
 def test_what_cannot_work_is_said_at_once(ocr, read, job):
     assert "does not answer" in ocr(read, url := f"http://127.0.0.1:{free_port()}", status=1)
     assert "cannot be sent" in ocr.refuses(read, url, "--no-repeat-ngram-size", 35)
-    assert "only eval and predict" in ocr.refuses(job, "--server", url)
+    assert "only eval, predict and review" in ocr.refuses(job, "--server", url)
     with stand_in_server(reading, models=["base", "adapter"]) as server:
         assert "serves base, adapter" in ocr.refuses(read, server.url)
         ocr(read, server.url, "--server-model", "adapter")

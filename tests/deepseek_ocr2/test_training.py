@@ -138,14 +138,13 @@ def test_generation_on_any_ranks_equals_the_stock_models(runs, pages):
     assert read_json(runs / "two/run/eval.json")["samples"] == 5
 
 
-def test_markup_survives_and_the_ban_stops_repeats(ocr, job, pages, tmp_path):
-
-    text = "<|ref|>a<|/ref|>" + "<td>" * 6
+def test_markup_survives_and_the_ban_stops_repeats_except_of_cells(ocr, job, pages, tmp_path):
+    text = "<|ref|>a<|/ref|>" + "<td>" * 3 + "b" * 5
     data = write_lines(tmp_path / "one.jsonl", [{"image": str(pages.parent / "3.png"), "text": text}])
     flags = ["--data-path", data, "--eval-data-path", data, "--max-new-tokens", 12, "--lr", 5e-3]
     ocr(job, flags, "--train-iters", 80, "--freeze-tokenizer", "--save", tmp_path / "run")
-    assert predictions(tmp_path / "run")[0].startswith("<|ref|>a<|/ref|><td><td><td>")
-    ocr(
+    assert predictions(tmp_path / "run")[0].startswith("<|ref|>a<|/ref|><td><td><td>bbb")
+    ocr.may_cut_off(
         "predict",
         "--load",
         tmp_path / "run",
@@ -156,7 +155,7 @@ def test_markup_survives_and_the_ban_stops_repeats(ocr, job, pages, tmp_path):
         "--save",
         tmp_path,
     )
-    assert "<td><td>" in predictions(tmp_path)[0] and "<td><td><td>" not in predictions(tmp_path)[0]
+    assert "<td><td><td>bb" in predictions(tmp_path)[0] and "bbb" not in predictions(tmp_path)[0]
 
 
 def test_a_command_line_for_mindspeed_mm(ocr, published, pages, tmp_path):

@@ -108,7 +108,7 @@ def test_a_finished_rows_place_goes_to_the_next_prompt(loaded, dataset, expected
 
 
 def test_a_longer_prompt_than_the_slots_hold_gets_new_ones(loaded, dataset, expected, monkeypatch):
-    monkeypatch.setattr("tunebook.vlm.generation.stream.MOST_MEASURED", 1)
+    monkeypatch.setattr("tunebook.vlm.generation.stream.sample_costs", lambda *_: torch.ones(1))
     with mock.patch.object(engine, "SlotCache", wraps=engine.SlotCache) as caches:
         assert stream(loaded, dataset, 2, [1, 2, 4], max_new_tokens=6) == [[expected[n][:6]] for n in (1, 2, 4)]
     assert len([call for call in caches.call_args_list if call.args]) == 2

@@ -44,7 +44,7 @@ def alone(glm, flags, tmp_path_factory):
 
 @contextlib.contextmanager
 def requiring_the_hard_cases():
-    seen, narrow, score_rows = set(), pictures.Images.narrow, loss._score_rows
+    seen, narrow, forward = set(), pictures.Images.narrow, loss._ChunkedHead.forward
 
     def narrowed(self, *args):
         is_left = narrow(self, *args)
@@ -52,11 +52,14 @@ def requiring_the_hard_cases():
             seen.add({0: "no image", piece.tokens: "whole"}.get(len(range(piece.tokens)[piece.wanted]), "cut image"))
         return is_left
 
-    def scored(model, inputs, rows, *rest):
-        seen.add("supervised" if len(rows) else "nothing supervised")
-        return score_rows(model, inputs, rows, *rest)
+    def scored(head, rows, targets=None, weights=None):
+        seen.update(() if targets is None else ["supervised" if len(rows) else "nothing supervised"])
+        return forward(head, rows, targets, weights)
 
-    with mock.patch.object(pictures.Images, "narrow", narrowed), mock.patch.object(loss, "_score_rows", scored):
+    with (
+        mock.patch.object(pictures.Images, "narrow", narrowed),
+        mock.patch.object(loss._ChunkedHead, "forward", scored),
+    ):
         yield
     assert set().union(*ranks.gather(seen)) >= {"no image", "cut image", "nothing supervised"}
 

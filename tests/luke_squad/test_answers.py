@@ -122,7 +122,7 @@ def test_diff_shows_the_half_that_fell(luke, tmp_path):
         (tmp_path / "said.json").write_text(json.dumps(dict.fromkeys(range(30), said)))
         luke("eval", "--predictions", tmp_path / "said.json", "--eval-data-path", data, "--save", tmp_path / name)
     assert {"has_answer_f1", "no_answer_f1"} <= read_json(tmp_path / "a/eval.json")["intervals"].keys()
-    diff(tmp_path / "a", tmp_path / "b", tmp_path / "diff")
+    diff([tmp_path / "a", tmp_path / "b"], tmp_path / "diff")
     scores = read_json(tmp_path / "diff/diff.json")["scores"]
     found = [scores[name]["difference"] for name in ("f1", "has_answer_f1", "no_answer_f1")]
     assert found == pytest.approx([100 / 3, -100, 100]) and scores["has_answer_f1"]["b_is"] == "worse"

@@ -56,7 +56,8 @@ def signatures(names, with_imports=False):
                 is_error = inspect.isclass(member) and issubclass(member, Exception)
                 parameters = inspect.signature(member).parameters.values() if takes_arguments and not is_error else []
                 found[f"{module}.{key}"] = [
-                    [each.name, each.kind.name, each.default is each.empty] for each in parameters
+                    [each.name, each.kind.name, each.default is each.empty and "VAR" not in each.kind.name]
+                    for each in parameters
                 ]
     return found
 

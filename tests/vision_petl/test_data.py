@@ -101,7 +101,9 @@ def test_eval_predict_and_python_agree_after_the_run_moves(petl, photos, tmp_pat
     run = (tmp_path / "first").rename(tmp_path / "moved")
     petl("eval", "--load", run, "--eval-data-path", photos, "--save", tmp_path / "eval")
     # Training skips the tokens that the head does not read, which changes the loss in its last digit.
-    assert figures(tmp_path / "eval") == pytest.approx(figures(run), abs=1e-6) and figures(run)["top5"] == 100
+    scores, again = (figures(folder, intervals=False) for folder in (run, tmp_path / "eval"))
+    assert again == pytest.approx(scores, abs=1e-6) and scores["top5"] == 100
+    assert figures(tmp_path / "eval") == pytest.approx(figures(run), rel=1e-5)  # An interval magnifies that digit.
     petl("predict", "--load", run / "export", "--images", photos / "test", "--top-k", 2, "--save", tmp_path / "predict")
     assert '<table class="confusion">' in (run / "report.html").read_text(encoding="utf-8")
     rows = read_lines(tmp_path / "predict/predictions.jsonl")

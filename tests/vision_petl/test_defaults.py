@@ -204,7 +204,7 @@ def test_a_class_is_added_to_a_run(petl, two_classes, colours, tmp_path):
         *(Classifier(run / each, "cpu").logits(image) for each in ("export", "checkpoints/step-1"))
     )
 
-    diff(two_classes, run, tmp_path / "diff")
+    diff([two_classes, run], tmp_path / "diff")
     found, rows = read_json(tmp_path / "diff/diff.json"), read_lines(run / "predictions.jsonl")
     kept = [row["prediction"] == row["reference"] for row in rows if row["reference"] != "blue"]
     assert found["samples"] == 20 and found["scores"]["top1"]["b"] == pytest.approx(100 * np.mean(kept))

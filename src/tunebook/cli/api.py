@@ -202,11 +202,17 @@ def _parse(folder: Path, verb: str, settings: dict[str, Any]) -> tuple[list[str]
         paths = [table_file(each, name) if is_table(each) else each for each in sources]
         settings = settings | {name: None if paths == [None] else paths}
     flags = as_flags(main.Config, settings, folder.name)
-    if idle := ignored_flags(main.Config, verb, flags):
-        names = ", ".join(each.removeprefix("--").removeprefix("no-").replace("-", "_") for each in idle)
-        raise InputError(f"these settings have no effect on `{verb}`: {names}")
+    _refuse_idle(ignored_flags(main.Config, verb, flags), verb)
     try:
         with redirect_stderr(complaint), redirect_stdout(complaint):
-            return flags, parse(main.Config, main.VERBS, [verb, *flags], folder)
+            command = parse(main.Config, main.VERBS, [verb, *flags], folder)
     except SystemExit:
         raise InputError(complaint.getvalue().strip()) from None
+    _refuse_idle(ignored_flags(main.Config, verb, flags, command.config.idle_in(verb)), verb)
+    return flags, command
+
+
+def _refuse_idle(flags: list[str], verb: str) -> None:
+    if flags:
+        names = ", ".join(each.removeprefix("--").removeprefix("no-").replace("-", "_") for each in flags)
+        raise InputError(f"these settings have no effect on `{verb}`: {names}")

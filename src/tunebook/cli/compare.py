@@ -99,10 +99,10 @@ def compare(folder: Path, recipe: Any, arguments: list[str]) -> int:
     summary["runs"] = {name: each.scores | {INTERVALS_KEY: each.intervals} for name, each in results.items()}
     write_results(own.save, {RESULTS_FILE: json_text(summary)})
     rows = [
-        (name, format_number(each.scores[score]), format_interval(each.intervals.get(score)))
+        (name, named := main_score(each), format_number(each.scores[named]), format_interval(each.intervals.get(named)))
         for name, each in results.items()
     ]
-    log.info("\n%s", format_table(("run", score, "95% interval"), rows))
+    log.info("\n%s", format_table(("run", "score", "value", "95% interval"), rows))
     if tried:
         is_at_end = len(tried) > 1 and best in (min(own.lrs), max(own.lrs))
         log.info("the best rate is %g%s", best, ". It is at an end of --lrs, so one beyond may be better" * is_at_end)

@@ -51,7 +51,10 @@ def warn_of_ignored_flags(config: RunConfig, verb: str, argv: Sequence[str]) -> 
 def format_help(config_type: type[RunConfig], verbs: Sequence[str], verb: str, recipe: str, *, shows_all: bool) -> str:
     own = [each for each in dataclasses.fields(config_type) if uses(config_type, verb, each.name)]
     own = [each for each in own if not each.name.startswith("more_")]
-    shown = [each for each in own if shows_all or COMMON in marks_of(config_type, each.name)]
+    idle = config_type.idle_by_default(verb)
+    shown = [
+        each for each in own if shows_all or (COMMON in marks_of(config_type, each.name) and each.name not in idle)
+    ]
     parser = argparse.ArgumentParser(
         usage=f"{recipe} {verb} [flags]".replace("%", "%%"),
         description=f"The verbs are {', '.join(verbs)}; `VERB --help` lists the flags of each. "

@@ -95,6 +95,13 @@ def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def least(number: int) -> int:
+    tensor = torch.tensor(number)
+    if world_size() > 1:
+        dist.all_reduce(tensor, dist.ReduceOp.MIN, group=group())
+    return int(tensor)
+
+
 def gather(value: T) -> list[T]:
     """Every rank's value, on every rank, in rank order."""
     return from_each_rank(value, group() if world_size() > 1 else None)

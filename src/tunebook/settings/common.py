@@ -84,9 +84,13 @@ class Settings:
         """Fills in the defaults that follow from other settings. `given` names those of a flag or a config file."""
         return self
 
-    def idle_in(self, verb: str) -> Collection[str]:
-        """The settings that this verb would read, but not together with the others."""
+    @classmethod
+    def idle_by_default(cls, verb: str) -> Collection[str]:
+        """The settings that this verb reads only if another one says so."""
         return ()
+
+    def idle_in(self, verb: str) -> Collection[str]:
+        return self.idle_by_default(verb)
 
     def values(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}

@@ -22,7 +22,7 @@ class ExtractionConfig(RewardConfig):
     GROUP = "fields and review", UsedBy("review"), Affects.JOB
 
     # A file's content takes the place of its name, so that a run records it.
-    schema: Annotated[str | None, READING, Affects.INPUT, FROM_DATA, COMMON] = None
+    schema: Annotated[str | None, READING, Affects.INPUT, FROM_DATA] = None
     """Outputs follow this JSON schema: a file, a run that has one, or `none` (default: that of the JSON targets)."""
     doubt_below: Annotated[float, UsedBy("predict")] = 0.9
     """Mark a field as doubtful if its confidence is lower. A run's report has the thresholds for each error rate."""

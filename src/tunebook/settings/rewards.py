@@ -8,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from tunebook.core.errors import InputError
 from tunebook.settings.language import PreferenceConfig
-from tunebook.settings.marks import COMMON, PRIVATE, Affects, UsedBy, flag
+from tunebook.settings.marks import PRIVATE, Affects, UsedBy, flag
 
 WITH_REFERENCE = ("exact", "edit", "anls", "token_f1", "teds", "fields", "iou")
 BUILT_IN = (*WITH_REFERENCE, "stops", "checks")
@@ -52,7 +52,7 @@ class RewardConfig(PreferenceConfig):
     # They name code, so only the command gives them, and never a folder's record.
     GROUP = "scorers", UsedBy("train", "eval", "check", "plan", "pairs"), Affects.JOB | Affects.SCORES
 
-    metric: Annotated[tuple[str, ...], PRIVATE, COMMON] = ()
+    metric: Annotated[tuple[str, ...], PRIVATE] = ()
     """Further scores: exact, edit, anls, token_f1, teds, fields, iou, stops, checks, or your FILE.py:FUNCTION."""
     reward: Annotated[tuple[str, ...], UsedBy("train", "check", "plan"), PRIVATE] = ()
     """What --objective grpo raises: the sum of such scorers, each with any weight, as in `edit stops=0.2`."""
@@ -103,8 +103,12 @@ class RewardConfig(PreferenceConfig):
     def lr_for_objective(self, supervised_lr: float) -> float:
         return float(f"{supervised_lr * GRPO_SHARE_OF_LR:.3g}") if self.reinforces else supervised_lr
 
+    @classmethod
+    def idle_by_default(cls, verb: str) -> Collection[str]:
+        return ("draws", "temperature") if verb in ("train", "plan") else ()
+
     def idle_in(self, verb: str) -> Collection[str]:
-        return ("draws", "temperature") if verb in ("train", "plan") and not self.reinforces else ()
+        return () if self.reinforces else super().idle_in(verb)
 
     @property
     def reinforces(self) -> bool:

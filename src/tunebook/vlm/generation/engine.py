@@ -58,7 +58,7 @@ class Engine:
         self._cache = SlotCache()
         run_idle(model, self._cache)  # It shows what a token takes, and gathers the weights that will stay gathered.
         room = CACHE_SHARE * free_bytes(self._device) / sum(self._cache.bytes_per_token.values())
-        self._most_tokens = min(ranks.gather(int(room)))
+        self._most_tokens = ranks.least(int(room))
         on_cpu = runs_on_cpu(torch.empty(0, device=self._device))
         self._longest_prompt, self._most_outputs = 0, most_rows or MOST_ROWS
         self._most_rows = most_rows or (MOST_ROWS_ON_CPU if on_cpu else MOST_ROWS)

@@ -21,7 +21,7 @@ from tunebook.vlm.remote.served import Replies
 
 # Pages have true repeats too, such as empty cells, so a loop must go on for long: this, or a quarter of the cap.
 STUCK_TOKENS, TOKENS_BETWEEN_CHECKS = 512, 16
-LOOK_BACK = 90  # tokens, as in DeepSeek's serving scripts
+LOOK_BACK = 90  # tokens
 CELL_MARKS = ("<td>", "</td>", "<fcel>", "<ecel>", "<lcel>", "<ucel>", "<xcel>")  # of HTML and of DocTags
 
 
