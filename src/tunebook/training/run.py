@@ -1,6 +1,7 @@
 """A training run's folder and bookkeeping. The recipe's trainer drives it."""
 
 import math
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -81,7 +82,7 @@ def open_run(config: RunConfig) -> Iterator["Run"]:
 @dataclass(frozen=True)
 class _Description:
     source: Source
-    batches: Batches[Any]
+    batches: Batches[Any]  # weakly, so that its hold on the cache ends with the trainer
     total_steps: int
     steps_per_evaluation: tuple[int, ...]
 
@@ -175,7 +176,9 @@ class Run:
             intervals = math.ceil(batches.total_steps / STEPS_TO_CHOOSE_FROM / (config.patience or 1)), 0
             log.info("evaluating every %d step(s), so that --export-best has steps to choose from", intervals[0])
         self._config = config
-        self._description = _Description(source, batches, batches.total_steps, tuple(filter(None, intervals)))
+        self._description = _Description(
+            source, weakref.proxy(batches), batches.total_steps, tuple(filter(None, intervals))
+        )
         if config.export_best and not evaluates:
             raise InputError("--export-best needs --eval-data-path")
         self.args = describe_run(config, source, batches, identity or {})
