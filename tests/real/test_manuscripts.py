@@ -92,7 +92,8 @@ def test_the_served_model_answers_as_predict_does(run, lines, tmp_path):
     VLM.may_cut_off(
         "predict", "--load", run / "merged", "--images", *images, "--no-retry-loops", "--save", tmp_path / "out"
     )
-    with serving(run / "merged", tmp_path / "server.log") as client:
+    # `predict` computes in fp32 on a CPU, and the server would take the checkpoint's bf16.
+    with serving(run / "merged", tmp_path / "server.log", "--dtype", "float32") as client:
         served = [ask_as_the_card_says(run / "merged", client, image)[0] for image in images]
     assert served == [text.strip() for text in predictions(tmp_path / "out")]
 

@@ -36,11 +36,11 @@ def no_proxy(monkeypatch):
 
 
 @contextlib.contextmanager
-def serving(folder, log):
+def serving(folder, log, *flags):
     """Yields a client. The server runs in `folder`, with its card's line, on a free port of the CPU."""
     port, words = free_port(), shlex.split(block(folder, "transformers serve"))
     assert words[words.index("--host") + 1] == "127.0.0.1"
-    command = [Path(sys.executable).with_name(words[0]), *words[1:], "--port", str(port), "--device", "cpu"]
+    command = [Path(sys.executable).with_name(words[0]), *words[1:], "--port", str(port), "--device", "cpu", *flags]
     variables = os.environ | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
     with log.open("w") as output:
         server = subprocess.Popen(command, cwd=folder, env=variables, stdout=output, stderr=subprocess.STDOUT)
