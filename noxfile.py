@@ -18,6 +18,7 @@ VERSIONS = {
     "ascend": ["-c", "constraints/ascend.txt", "-c", "constraints/libraries.txt"],  # without torch-npu itself
 }
 TRL = "trl==1.21.0"
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # as in a job, for a benchmark that times both sides in its own process
 
 nox.options.default_venv_backend = "none"
 
@@ -121,13 +122,13 @@ def fit(session: nox.Session) -> None:
 @nox.session(default=False)
 def generation(session: nox.Session) -> None:
     """Times the decoding steps of the full-size OCR model. Arguments go to benchmarks/generation.py."""
-    session.run(sys.executable, "benchmarks/generation.py", *session.posargs)
+    session.run(sys.executable, "benchmarks/generation.py", *session.posargs, env=HUGE_PAGES)
 
 
 @nox.session(default=False)
 def reading(session: nox.Session) -> None:
     """Times granite-docling on real pages. Arguments go to benchmarks/reading.py."""
-    session.run(sys.executable, "benchmarks/reading.py", *session.posargs)
+    session.run(sys.executable, "benchmarks/reading.py", *session.posargs, env=HUGE_PAGES)
 
 
 @nox.session(default=False)
@@ -152,7 +153,7 @@ def preference(session: nox.Session) -> None:
 def grpo(session: nox.Session) -> None:
     """A step of GRPO against TRL's, in an environment of its own. Arguments go to benchmarks/grpo.py."""
     session.install("--editable", ".[dev]", TRL)
-    session.run("python", "benchmarks/grpo.py", *(session.posargs or ["speed"]))
+    session.run("python", "benchmarks/grpo.py", *(session.posargs or ["speed"]), env=HUGE_PAGES)
 
 
 @nox.session(default=False)

@@ -6,16 +6,20 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from peft import get_peft_model_state_dict
 from safetensors.torch import save_file
+from torch import nn
 from transformers import PreTrainedModel
 
 import ocr
@@ -72,24 +76,45 @@ def write(loaded: Loaded, samples: list[TextSample], tokens: int, **options: Any
         generate(loaded.model, samples, loaded.dtype, stop_tokens=[-1], max_new_tokens=tokens, drafts=False, **options)
 
 
-def step(loaded: Loaded, samples: list[TextSample], **options: Any) -> tuple[float, float]:
-    """The median seconds from one token to the next, and the mean bytes of weights and cache that a step touches."""
-    starts, chosen, decoder = [], [], loaded.model.model.language_model
-    all_experts = [experts.module for experts in find_experts(decoder)]
-    hooks = [decoder.register_forward_pre_hook(lambda *_: starts.append(time.perf_counter()))]
-    hooks += [each.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[1])) for each in all_experts]
-    write(loaded, samples, EARLIER_STEPS + STEPS, **options)
-    for hook in hooks:
-        hook.remove()
+class Cost(NamedTuple):
+    seconds: float
+    bytes: float  # of weights and cache that must be read
 
-    routed = [sum(weight.nbytes for weight in each.parameters()) for each in all_experts]
-    dense = (
-        sum(weight.nbytes for weight in decoder.layers.parameters()) - sum(routed) + loaded.model.lm_head.weight.nbytes
-    )
+
+def weight_bytes(modules: Iterable[nn.Module]) -> int:
+    return sum(weight.nbytes for module in modules for weight in module.parameters())
+
+
+def step(loaded: Loaded, samples: list[TextSample], **options: Any) -> dict[str, Cost]:
+    """From one token to the next, as a median: the whole `step`, and its largest parts."""
+    decoder, head = loaded.model.model.language_model, loaded.model.lm_head
+    routed, attention = [each.module for each in find_experts(decoder)], [layer.self_attn for layer in decoder.layers]
+    parts = {"routed experts": routed, "attention": attention, "head": [head]}
+    starts, chosen, spent = [], [], defaultdict[str, Counter[int]](Counter)
+
+    def clock(name: str, sign: int, *_: object) -> None:
+        spent[name][len(starts)] += sign * time.perf_counter_ns()
+
+    with ExitStack() as hooks:
+        hooks.enter_context(decoder.register_forward_pre_hook(lambda *_: starts.append(time.perf_counter())))
+        for module in routed:
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[1])))
+        for name, modules in parts.items():
+            for module in modules:
+                hooks.enter_context(module.register_forward_pre_hook(partial(clock, name, -1)))
+                hooks.enter_context(module.register_forward_hook(partial(clock, name, 1)))
+        write(loaded, samples, EARLIER_STEPS + STEPS, **options)
+
     busy = sum(len(each.unique()) for each in chosen[-STEPS * len(routed) :]) / STEPS
-    cached = 2 * sum(layer.self_attn.k_proj.out_features for layer in decoder.layers) * loaded.dtype.itemsize
-    touched = dense + busy * routed[0] / all_experts[0].num_experts + cached * sum(each.tokens for each in samples)
-    return statistics.median(end - start for start, end in pairwise(starts[-STEPS - 1 :])), touched
+    cached = 2 * sum(each.k_proj.out_features for each in attention) * loaded.dtype.itemsize
+    sizes = {name: float(weight_bytes(modules)) for name, modules in parts.items()}
+    others = weight_bytes([decoder.layers, head]) - sum(sizes.values())
+    sizes["routed experts"] *= busy / (len(routed) * routed[0].num_experts)
+    sizes["attention"] += cached * sum(each.tokens for each in samples)
+    whole = statistics.median(end - start for start, end in pairwise(starts[-STEPS - 1 :]))
+    costs = {name: Cost(statistics.median([*spent[name].values()][-STEPS:]) / 1e9, sizes[name]) for name in parts}
+    rest = Cost(whole - sum(each.seconds for each in costs.values()), others)
+    return {"step": Cost(whole, others + sum(sizes.values())), **costs, "the rest": rest}
 
 
 def bytes_per_second(weight: torch.Tensor) -> float:
@@ -103,14 +128,18 @@ def measure_base(loaded: Loaded) -> dict[str, float]:
     page, lines = prompt(0, PAGE_TOKENS), [prompt(index, LINE_TOKENS) for index in range(32)]
     bandwidth = bytes_per_second(loaded.model.lm_head.weight.detach())
     # Each draw has a cache of its own, so a step costs what it would with 8 pages.
-    step_seconds, touched = step(loaded, [page] * 8, sampling=SAMPLING)
+    costs = step(loaded, [page] * 8, sampling=SAMPLING)
+    for name, cost in costs.items():
+        share = cost.bytes / bandwidth / cost.seconds
+        print(f"{name}: {cost.seconds:.3f} s for {cost.bytes / 1e9:.2f} GB, {share:.0%} of the limit", flush=True)
     alone = seconds(lambda: write(loaded, [page], DRAWN_TOKENS, sampling=SAMPLING))
     together = seconds(lambda: write(loaded, [page] * 8, DRAWN_TOKENS, sampling=SAMPLING))
+    greedy, sampled = step(loaded, lines)["step"], step(loaded, lines, sampling=SAMPLING)["step"]
     return {
         "gb_per_second": bandwidth / 1e9,
-        "step_seconds": step_seconds,
-        "share_of_limit": touched / bandwidth / step_seconds,
-        "sampled_against_greedy": step(loaded, lines)[0] / step(loaded, lines, sampling=SAMPLING)[0],
+        "step_seconds": costs["step"].seconds,
+        "share_of_limit": costs["step"].bytes / bandwidth / costs["step"].seconds,
+        "sampled_against_greedy": greedy.seconds / sampled.seconds,
         "draws_against_runs": 8 * alone / together,
     }
 
@@ -129,8 +158,8 @@ def main() -> None:
             write_adapter(ocr.write_model(folder, shrunken=options.shrink)[0], folder / "model", Path(adapter))
         figures = measure_base(load(folder / "model", options.dtype))
         gc.collect()  # Two models would not fit.
-        adapted, _ = step(load(Path(adapter), options.dtype), [prompt(0, PAGE_TOKENS)] * 8, sampling=SAMPLING)
-    figures["adapter_against_none"] = figures["step_seconds"] / adapted
+        adapted = step(load(Path(adapter), options.dtype), [prompt(0, PAGE_TOKENS)] * 8, sampling=SAMPLING)
+    figures["adapter_against_none"] = figures["step_seconds"] / adapted["step"].seconds
     for name, value in figures.items():
         print(f"{name}: {value:.3f}")
     if options.json:
