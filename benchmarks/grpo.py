@@ -93,11 +93,11 @@ def speed(data: Path, folder: Path, dtype: str) -> None:
 
 
 def gain(data: Path, folder: Path, start: Path, steps: int) -> None:
-    """On one thread each, whose CPU time other work on the host changes little."""
+    """On one thread each. Both read the features that `start` has cached, so the time is the decoder's."""
     lines = data / "ocr/manuscripts"
 
     def train(name: str, *flags: object) -> float:
-        common = ["--load", start, "--quantize", "none", "--data-path", lines / "train.jsonl", "--global-batch-size", 2]
+        common = ["--load", start, "--data-path", lines / "train.jsonl", "--global-batch-size", 2, "--cache-vision"]
         command = [sys.executable, "-m", "tunebook", "any_vlm", *common, *flags, "--save", folder / name]
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
         subprocess.run([*map(str, command)], env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
@@ -134,9 +134,10 @@ def main() -> None:
         if options.keep:
             options.keep.mkdir(parents=True)
         folder = options.keep or Path(temporary)
-        speed(data, folder, options.dtype) if options.task == "speed" else gain(
-            data, folder, options.start, options.steps
-        )
+        if options.task == "speed":
+            speed(data, folder, options.dtype)
+        else:
+            gain(data, folder, options.start, options.steps)
 
 
 if __name__ == "__main__":
