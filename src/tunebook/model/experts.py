@@ -38,10 +38,6 @@ class Experts:
         endings = {name: (CODES, SCALES) if hasattr(self.module, name + CODES) else ("",) for name in WEIGHTS}
         return [name + ending for name in WEIGHTS for ending in endings[name]]
 
-    @property
-    def has_codes(self) -> bool:
-        return len(self.stored) > len(WEIGHTS)
-
     def places(self) -> list[tuple[Any, str]]:
         """The module and the attribute of each weight and factor."""
         factors = [(factor, "weight") for name in self.adapters for factor in self.factors(name)]
