@@ -8,9 +8,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -27,6 +30,7 @@ from tunebook.recipes.any_vlm.config import Config
 from tunebook.training import TrainStep, read_metrics
 from tunebook.vlm import Policy
 
+T = TypeVar("T")
 DRAWS, TOKENS, RANK, PAGE_SIZE = 8, 100, 16, (1200, 1200)  # A square page has 17 tiles, and 1,142 tokens in its prompt.
 LUCK = "import random\n\ndef luck(output, row):\n    return random.random()\n"
 
@@ -63,7 +67,9 @@ def with_trl(folder: Path, dtype: str) -> float:
     import trl
 
     question = [{"role": "user", "content": "Convert this page to docling."}]
-    settings: dict[str, Any] = {"num_generations": DRAWS, "per_device_train_batch_size": DRAWS, "max_steps": 1}
+    settings: dict[str, Any] = {"num_generations": DRAWS, "max_steps": 1}
+    # All are drawn in one batch. The update takes one at a time, which needs the least memory.
+    settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": DRAWS}
     settings |= {"max_completion_length": TOKENS, "generation_kwargs": {"min_new_tokens": TOKENS, "use_cache": True}}
     settings |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no"}
     trainer = trl.GRPOTrainer(
@@ -79,17 +85,24 @@ def with_trl(folder: Path, dtype: str) -> float:
     return float(trainer.train().metrics["train_runtime"])
 
 
+def in_new_process(work: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """One process would not have the memory for all."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(work, *arguments, **options).result()
+
+
 def speed(data: Path, folder: Path, dtype: str) -> None:
     receipt = min((data / "ocr/sroie").rglob("*.jpg"))
     Image.open(receipt).convert("RGB").resize(PAGE_SIZE).save(folder / "page.png")
     write_rows(folder / "page.jsonl", [{"image": "page.png"}])
     (folder / "luck.py").write_text(LUCK)
-    (step, update), (_, separate) = (with_tunebook(folder, dtype, shared=shared) for shared in (True, False))
-    print(
-        f"the update: {update:.1f} s, and {separate:.1f} s with separate copies: {separate / update:.2f}x", flush=True
+    (step, update), (_, separate) = (
+        in_new_process(with_tunebook, folder, dtype, shared=each) for each in (True, False)
     )
-    theirs = with_trl(folder, dtype)
-    print(f"a whole step: {step:.1f} s, and {theirs:.1f} s in TRL: {theirs / step:.2f}x")
+    print(f"the update: {update:.1f} s, and {separate:.1f} s with separate copies: {separate / update:.2f}x")
+    print(f"a whole step: {step:.1f} s", flush=True)
+    theirs = in_new_process(with_trl, folder, dtype)
+    print(f"TRL's step: {theirs:.1f} s: {theirs / step:.2f}x")
 
 
 def gain(data: Path, folder: Path, start: Path, steps: int) -> None:
@@ -123,7 +136,7 @@ def main() -> None:
     parser.add_argument("task", choices=["speed", "gain"])
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32", help="for `speed`")
     parser.add_argument("--start", type=Path, help="for `gain`: a run of the `lora` preset on the manuscript lines")
-    parser.add_argument("--steps", type=int, default=40, help="of GRPO, for `gain`")
+    parser.add_argument("--steps", type=int, default=30, help="of GRPO, for `gain`")
     parser.add_argument("--keep", type=Path, help="a new folder for the runs")
     options = parser.parse_args()
     if not (data := real_data()):

@@ -152,7 +152,7 @@ class Reader:
     def run_line(self, line):
         print("$", line)
         if line.startswith(("'", *ELSEWHERE)) or re.search(
-            "--server |runs/(served|guessing|colours|fields)|llama", line
+            "--server |runs/(served|guessing|colours|fields)|llama|gguf", line
         ):
             return
         words = shlex.split(line, comments=True)

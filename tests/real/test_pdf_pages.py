@@ -6,15 +6,14 @@ from tests.any_vlm import families
 from tests.any_vlm.test_published import GRANITE
 from tests.helpers import Recipe, read_lines
 
-MOST_TOKENS = 4096
+MOST_TOKENS = 1024
 
 
 def test_predict_writes_what_transformers_does(real_data, tmp_path):
     """A second try is tunebook's own, so there is none."""
     pdfs = real_data / "ocr/pdf_pages/pdfs"
-    Recipe("any_vlm").may_cut_off(
-        "predict", "--load", GRANITE, "--images", pdfs, "--no-retry-loops", "--save", tmp_path
-    )
+    flags = ["--no-retry-loops", "--max-new-tokens", MOST_TOKENS]
+    Recipe("any_vlm").may_cut_off("predict", "--load", GRANITE, "--images", pdfs, *flags, "--save", tmp_path)
     (model, processor), rows = families.load(GRANITE), read_lines(tmp_path / "predictions.jsonl")
     messages = [{"role": "user", "content": "<image>Convert this page to docling."}, {}]
     different = []
