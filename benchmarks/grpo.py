@@ -96,9 +96,8 @@ def speed(data: Path, folder: Path, dtype: str) -> None:
     Image.open(receipt).convert("RGB").resize(PAGE_SIZE).save(folder / "page.png")
     write_rows(folder / "page.jsonl", [{"image": "page.png"}])
     (folder / "luck.py").write_text(LUCK)
-    (step, update), (_, separate) = (
-        in_new_process(with_tunebook, folder, dtype, shared=each) for each in (True, False)
-    )
+    step, update = in_new_process(with_tunebook, folder, dtype, shared=True)
+    _, separate = in_new_process(with_tunebook, folder, dtype, shared=False)
     print(f"the update: {update:.1f} s, and {separate:.1f} s with separate copies: {separate / update:.2f}x")
     print(f"a whole step: {step:.1f} s", flush=True)
     theirs = in_new_process(with_trl, folder, dtype)
