@@ -215,7 +215,7 @@ def open_splits(
 
 
 def open_windows(path: Path, pretrained: Pretrained, config: Config, *, training: bool) -> Windows:
-    """Of one file, for use from Python."""
+    """Of one file."""
     if training:
         return open_splits(replace(config, data_path=path), pretrained)[0]
     reader = question_reader(config, "texts", pretrained.fit(config))

@@ -126,10 +126,11 @@ class Images:
 
     def reference(self, sample: ImageSample) -> Any:
         """Its class or its list of classes, or what the data has if that is none of the model's."""
-        numbers = self.numbers(sample.index)
+        numbers, image = self.numbers(sample.index), self.record(sample.index)
+        if image.labels is not None and (self.label_sets is None or NO_LABEL in numbers):
+            return [*image.labels]
         if NO_LABEL in numbers:
-            image = self.record(sample.index)
-            return image.label if image.labels is None else [*image.labels]
+            return image.label
         return self.classes[numbers[0]] if self.label_sets is None else [self.classes[number] for number in numbers]
 
     def id(self, index: int) -> str:

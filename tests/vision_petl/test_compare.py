@@ -1,15 +1,35 @@
+import numpy as np
 import pytest
+from PIL import Image
 from scipy import stats
 
 from tests.helpers import noise, read_json, read_lines
 from tunebook.recipes.vision_petl.verbs import compare
 
 
-def test_rates_are_chosen_without_the_test_set_and_seeds_share_their_pictures(petl, bases, tmp_path, monkeypatch):
-    def in_this_process(protocol, run, flags):
-        petl("--config", protocol, "--save", run, flags)
+@pytest.fixture(autouse=True)
+def runs_in_this_process(petl, monkeypatch):
+    monkeypatch.setattr(
+        compare, "_train", lambda protocol, run, flags: petl("--config", protocol, "--save", run, flags)
+    )
 
-    monkeypatch.setattr(compare, "_train", in_this_process)
+
+def test_the_runs_ask_the_data_and_go_by_a_sources_score(petl, bases, tmp_path):
+    for number in range(18):
+        folder = tmp_path / ("set" if number < 10 else "one" if number < 14 else "two") / "ab"[number % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.random.default_rng(number).integers(0, 4096, (8, 8), np.uint16)).save(
+            folder / f"{number}.png"
+        )
+    data = ["--data-path", tmp_path / "set", "--eval-data-path", tmp_path / "one", tmp_path / "two"]
+    flags = ["--load", bases / "vit", "--method", "lora", "--epochs", 2, "--lrs", 0.01, "--export-best", "one/loss"]
+    petl("compare", data, flags, "--save", out := tmp_path / "out")
+    assert read_json(out / "lora_lr0.01/args.json")["settings"]["white_level"] == 4095
+    loss = read_json(out / "lora_lr0.01_validation/eval.json")["loss"]
+    assert read_json(out / "compare.json")["results"][0]["validation"] == {"0.01": loss}
+
+
+def test_rates_are_chosen_without_the_test_set_and_seeds_share_their_pictures(petl, bases, tmp_path):
     for number in range(36):
         noise(
             tmp_path / "set" / ("train" if number < 24 else "test") / "ab"[number % 2] / f"{number}.png", 40, 36, number

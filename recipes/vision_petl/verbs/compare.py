@@ -33,7 +33,7 @@ from .ranking import main_score, plot, summarise, table
 
 FORMAT_VERSION = 1
 INPUTS_FILE = ".tunebook-inputs"
-NOT_IN_PROTOCOL = ("config", "save", "method", "size", "stop_at_step", "lrs", "seeds")
+NOT_IN_PROTOCOL = ("config", "save", "method", "size", "stop_at_step", "lrs", "seeds", "left_to_data")
 STAGING = ("data_url", "checkpoint_url", "train_url", "pre_command", "post_command")  # done once, around them all
 
 
@@ -79,22 +79,25 @@ def _train_method(config: Config, protocol: Path, name: str, flags: list[str]) -
         return run
 
     tried: dict[float, dict[str, Any]] = {}
+    score = (config.export_best or main_score(config)).rpartition("/")[2]  # A validation split has no sources.
+    validating = ["--validate", *["--export-best", score] * bool(config.export_best)]
     for rate in sorted({*config.lrs}):
         try:
-            run = trained(f"{name}_lr{rate!r}_validation", "--lr", repr(rate), "--validate")
+            run = trained(f"{name}_lr{rate!r}_validation", "--lr", repr(rate), *validating)
             tried[rate] = read_json(run / "eval.json")
         except RunError as error:
             if error.status != 1 or not tried:  # After a lower rate that worked, this one has most likely diverged.
                 raise
             log.warning("%s failed at the rate %g, so that rate is left out", name, rate)
     if tried:
-        best = max(tried, key=lambda rate: (tried[rate][main_score(config)], -tried[rate]["loss"]))
+        sign = 1 if config.direction_of(score) == "min" else -1
+        best = min(tried, key=lambda rate: (sign * tried[rate][score], tried[rate]["loss"]))
         if len(tried) > 1 and best in (min(config.lrs), max(config.lrs)):
             log.warning("the best rate for %s, %g, is at an end of --lrs. One beyond it may be better", name, best)
         name, flags = f"{name}_lr{best!r}", [*flags, "--lr", repr(best)]
     subset = ["--subset-seed", str(config.seed if config.subset_seed is None else config.subset_seed)]
     runs = [trained(f"{name}_seed{seed}", "--seed", str(seed), *subset) for seed in dict.fromkeys(config.seeds)]
-    searched = {"validation": {repr(rate): scores[main_score(config)] for rate, scores in tried.items()}}
+    searched = {"validation": {repr(rate): scores[score] for rate, scores in tried.items()}}
     return runs or [trained(name)], searched if tried else {}
 
 
@@ -103,12 +106,16 @@ def _settle_protocol(config: Config, folder: Path) -> Path:
     settings: dict[str, Any] = dataclasses.asdict(config) | {"eval_each_epoch": config.export_best is not None}
     settings |= {name: settings[name] and without_secrets(settings[name]) for name in ("load", "processor_path")}
     path, recorded = folder / "protocol.json", _as_config_file(settings) | {"size": list(config.size)}
-    if path.exists() and any(folder.glob("*/args.json")):
+    fixed = read_json(path) if path.exists() and any(folder.glob("*/args.json")) else {}
+    if fixed:
         # A setting that an older file lacks had its default.
-        earlier = _as_config_file(dataclasses.asdict(Config())) | read_json(path)
+        earlier = _as_config_file(dataclasses.asdict(Config())) | fixed
         if changed := ["--" + name.replace("_", "-") for name in earlier if earlier[name] != recorded.get(name)]:
             raise InputError(f"the comparison in {folder} used another {', '.join(changed)}. Use a new --save")
-    write_json(path, recorded)
+    # A value in the file counts as given, so the runs would not ask the data.
+    write_json(
+        path, {name: value for name, value in recorded.items() if name in fixed or name not in config.left_to_data}
+    )
     return path
 
 
