@@ -90,7 +90,7 @@ def step(loaded: Loaded, samples: list[TextSample], **options: Any) -> dict[str,
     decoder, head = loaded.model.model.language_model, loaded.model.lm_head
     routed, attention = [each.module for each in find_experts(decoder)], [layer.self_attn for layer in decoder.layers]
     parts = {"routed experts": routed, "attention": attention, "head": [head]}
-    starts, chosen, spent = [], [], defaultdict[str, Counter[int]](Counter)
+    starts, chosen, spent = list[float](), [], defaultdict[str, Counter[int]](Counter)
 
     def clock(name: str, sign: int, *_: object) -> None:
         spent[name][len(starts)] += sign * time.perf_counter_ns()

@@ -11,6 +11,8 @@ from transformers import (
     LlamaForCausalLM,
     LlavaConfig,
     LlavaForConditionalGeneration,
+    Qwen3VLVisionConfig,
+    Qwen3VLVisionModel,
 )
 
 from tunebook.core.conv3d import patch_conv3d
@@ -18,6 +20,7 @@ from tunebook.core.errors import InputError
 from tunebook.core.init import STRATEGIES, initialise_parameters, looks_uninitialised
 from tunebook.hardware import ranks
 from tunebook.model.attention import set_attention
+from tunebook.model.flops import count_needed_flops
 from tunebook.model.parameters import apply_patterns, count_parameters, trainable_parameters
 from tunebook.model.wrappers import delegate, language_backbone
 from tunebook.settings.mesh import Mesh
@@ -170,3 +173,19 @@ def test_any_rank_can_write_the_tiny_model(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_: 2)
     importlib.import_module(f"tunebook.recipes.{recipe}.model.tiny").write_tiny(tmp_path)
     assert (tmp_path / "config.json").is_file() and (tmp_path / "model.safetensors").is_file()
+
+
+def test_flops_are_counted_within_each_image_and_beside_any_kind_of_query_layer():
+    config = Qwen3VLVisionConfig(
+        depth=1, hidden_size=16, intermediate_size=16, num_heads=2, patch_size=2, deepstack_visual_indexes=[]
+    )
+    encoder, counts = Qwen3VLVisionModel(config), []
+    encoder.other = nn.ModuleDict({"qkv": nn.Sequential(nn.Conv2d(1, 3, 1))})  # as in some of timm's models
+    count_needed_flops(encoder, counts.append)
+
+    def flops(images):
+        counts.clear()
+        encoder(torch.zeros(16 * images, 24), torch.tensor([[1, 4, 4]] * images))
+        return sum(counts)
+
+    assert flops(3) == 3 * flops(1) > 0

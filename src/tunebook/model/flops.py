@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 from torch.utils.module_tracker import ModuleTracker
 
 from tunebook.model.experts import WEIGHTS, Experts, find_experts
@@ -21,7 +20,7 @@ CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 QUERY_LAYERS = {"q_proj": 1, "query": 1, "qkv": 3}
 
 
-def count_needed_flops(model: nn.Module, add: Callable[[int], object]) -> list[RemovableHandle]:
+def count_needed_flops(model: nn.Module, add: Callable[[int], object]) -> None:
     """From now on, each forward pass in training mode reports its own FLOPs and those of its backward pass."""
     counts: dict[nn.Module, Callable[..., int]] = {}
     counts |= {experts.module: partial(_experts, experts) for experts in find_experts(model)}
@@ -33,7 +32,8 @@ def count_needed_flops(model: nn.Module, add: Callable[[int], object]) -> list[R
         elif torch.is_tensor(weight) and weight.ndim == 2 and not isinstance(module, nn.Embedding):
             counts[module] = partial(_linear, module)
         for name in QUERY_LAYERS.keys() & dict(module.named_children()):
-            counts[module] = partial(_attention, module, getattr(module, name).out_features // QUERY_LAYERS[name])
+            if width := getattr(getattr(module, name), "out_features", 0):  # Others work on feature maps.
+                counts[module] = partial(_attention, module, width // QUERY_LAYERS[name])
     tracker = ModuleTracker()
 
     def report(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
@@ -41,7 +41,8 @@ def count_needed_flops(model: nn.Module, add: Callable[[int], object]) -> list[R
             first = args[0] if args else kwargs["hidden_states"]
             add(counts[module](first, output[0] if isinstance(output, tuple) else output, args[1:], kwargs))
 
-    return [module.register_forward_hook(report, with_kwargs=True) for module in counts]
+    for module in counts:
+        module.register_forward_hook(report, with_kwargs=True)
 
 
 def _product(elements: int, rows: torch.Tensor, weight: torch.Tensor) -> int:
@@ -66,6 +67,8 @@ def _experts(experts: Experts, hidden: torch.Tensor, _output: torch.Tensor, rout
 def _attention(module: Any, width: int, hidden: torch.Tensor, output: torch.Tensor, _args: Any, kwargs: Any) -> int:
     """Scores and their use; the projections count for themselves."""
     lengths = kwargs.get("segment_lengths")
+    if lengths is None and type(borders := kwargs.get("cu_seqlens")) is torch.Tensor:  # A fake one has no values.
+        lengths = borders.diff().tolist()
     if lengths is None:
         rows = len(hidden) if hidden.ndim > 2 else 1
         lengths = [hidden.shape[:-1].numel() // rows] * rows
