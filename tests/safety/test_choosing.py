@@ -2,6 +2,7 @@
 
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -67,15 +68,34 @@ def test_patience_ends_a_run_and_exports_a_sources_best_step(job, tmp_path):
         VLM(flags, tmp_path / "resumed", more)
     assert steps(tmp_path / "resumed") == steps(tmp_path / "whole")
     assert not changed_tensors(tmp_path / "whole/export", tmp_path / "resumed/export")
+    assert "no step is left" in VLM.refuses(flags, tmp_path / "resumed", "--lr", 0.5)
+    VLM(flags, tmp_path / "resumed", "--max-new-tokens", 9)
+    assert not changed_tensors(tmp_path / "whole/export", tmp_path / "resumed/export")
     assert "needs a score to watch" in VLM.refuses(job, "--patience", 2)
 
 
-def test_compare_picks_on_validation_data_and_diff_takes_all_its_runs(job, tmp_path, monkeypatch):
-    def in_this_process(command):
-        return 0 * len(VLM(command[5:]))
+def run_compare(*flags):
+    """With its runs in this process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compare, "subprocess", SimpleNamespace(Popen=lambda command, process_group: command))
+        patch.setattr(compare, "wait_passing_signals", lambda command: 0 * len(VLM(command[5:])))
+        patch.setattr(sys, "argv", ["tunebook", "any_vlm", *command_line(["compare", *flags])])
+        assert main() == 0
 
-    monkeypatch.setattr(compare.subprocess, "Popen", lambda command, process_group: command)
-    monkeypatch.setattr(compare, "wait_passing_signals", in_this_process)
+
+@pytest.mark.parametrize(("data", "name", "samples"), [("", "seed 1", 7), ("train.jsonl", "seed 1, validation", 2)])
+def test_compare_scores_its_seeds_on_a_data_sets_own_split_if_it_has_one(data, name, samples, tmp_path):
+    (tmp_path / "set").mkdir()
+    for split, count in {"train": 10, "test": 7}.items():
+        write_lines(
+            tmp_path / f"set/{split}.jsonl", [{"query": f"{split} {n}?", "response": "a"} for n in range(count)]
+        )
+    flags = ["--load", "tiny", "--train-iters", 1, "--max-new-tokens", 2, "--seeds", 1]
+    run_compare(flags, "--data-path", tmp_path / "set" / data, "--save", tmp_path / "out")
+    assert read_json(tmp_path / "out/compare.json")["runs"][name]["samples"] == samples
+
+
+def test_compare_picks_on_validation_data_and_diff_takes_all_its_runs(job, tmp_path):
     flags = [
         *job,
         "--train-iters",
@@ -94,16 +114,34 @@ def test_compare_picks_on_validation_data_and_diff_takes_all_its_runs(job, tmp_p
         "--save",
         tmp_path,
     ]
-    monkeypatch.setattr(sys, "argv", ["tunebook", "any_vlm", *command_line(["compare", flags])])
-    assert main() == 0
-    monkeypatch.undo()
+    run_compare("--val-ratio", 0.3, flags)
     found, runs = read_json(tmp_path / "compare.json"), sorted(tmp_path.glob("*_seed*"))
     assert found["lr"] == 1e-2 and found["mean"] == pytest.approx(
         sum(read_json(run / "eval.json")["same/cer"] for run in runs) / 3
     )
-    assert [row["reference"] for row in read_lines(tmp_path / "lr0.01_validation/predictions.jsonl")] == ["aaaa"] * 2
+    assert [row["reference"] for row in read_lines(tmp_path / "lr0.01_validation/predictions.jsonl")] == ["aaaa"] * 3
 
     summary, page = tunebook.diff(*runs, save=tmp_path / "diff"), (tmp_path / "diff/diff.html").read_text()
     assert [each["settings"]["--seed"] for each in (summary, *summary["others"])] == [[1, 2], [1, 3]]
     curve = page.partition("<h3>Training loss")[2].partition("</svg>")[0]
     assert len({*re.findall(r'points="([^"]+)"', curve)}) == 3 and "other/cer" in page and "Is C better than A?" in page
+
+
+def test_a_finished_run_keeps_its_best_step_when_it_is_scored_otherwise(job, tmp_path):
+    flags = [
+        *job,
+        "--lr",
+        1e-2,
+        "--train-iters",
+        8,
+        "--eval-interval",
+        2,
+        "--export-best",
+        "other/loss",
+        "--save",
+        tmp_path,
+    ]
+    VLM(flags)
+    best = read_json(tmp_path / "export/args.json")["exported_step"]
+    VLM(flags, "--max-new-tokens", 9)
+    assert read_json(tmp_path / "export/args.json")["exported_step"] == best < 8

@@ -11,12 +11,14 @@ from tunebook.cli.argv import given_values, without
 from tunebook.cli.parse import parse
 from tunebook.console import format_table, log_to_console
 from tunebook.core.errors import InputError, RunError, log
-from tunebook.core.files import FORMAT_VERSION, json_text, make_output_folder, require_inside
+from tunebook.core.files import FORMAT_VERSION, json_text, make_output_folder, read_json, require_inside
+from tunebook.core.model_files import ARGS_FILE
 from tunebook.evaluation.formatting import format_interval, format_number
 from tunebook.evaluation.result import Evaluation
 from tunebook.results import INTERVALS_KEY, SAMPLES_FILE, require_free, write_results
 from tunebook.settings.common import RunConfig
 from tunebook.signals import wait_passing_signals
+from tunebook.sources.run_files import SPLITS_KEY
 
 VALIDATION_SHARE, RESULTS_FILE = 0.2, "compare.json"
 
@@ -39,6 +41,10 @@ def compare(folder: Path, recipe: Any, arguments: list[str]) -> int:
         raise InputError("a merged export of a 4-bit base has no scores, so this comparison takes no --merge")
     require_free(make_output_folder(own.save), [RESULTS_FILE])
 
+    is_split_asked = config.val_ratio and not config.eval_data_path
+    scored = flags if is_split_asked else [*flags, "--val-ratio-is-fallback"]
+    scored = [*scored, *["--val-ratio", str(VALIDATION_SHARE)] * (not config.val_ratio)]
+
     def start(*words: object) -> None:
         command = [sys.executable, "-P", "-m", "tunebook", str(folder), *map(str, words)]
         if status := wait_passing_signals(subprocess.Popen(command, process_group=0)):
@@ -51,7 +57,7 @@ def compare(folder: Path, recipe: Any, arguments: list[str]) -> int:
         """Each run has a process of its own, and resumes. One that has finished checks its data, and evaluates."""
         require_inside(own.save, run := own.save / name)
         log.info("\n=== %s ===", name)
-        start(*(_validating(flags, config) if validates else flags), *more, "--save", run)
+        start(*(_validating(flags, config) if validates else scored), *more, "--save", run)
         if not (run / SAMPLES_FILE).is_file():
             raise InputError(f"{run} has no scores to compare; its log says why")
         return Evaluation.read(run)
@@ -60,8 +66,8 @@ def compare(folder: Path, recipe: Any, arguments: list[str]) -> int:
         named = [config.export_best, (config.export_best or "").rpartition("/")[2], *evaluation.measures]
         return str(next(name for name in named if name in evaluation.scores))
 
-    if own.lrs and config.eval_data_path:  # Only the last runs read that.
-        start("check", *flags)
+    if own.lrs and not is_split_asked:  # Only the last runs read any evaluation data.
+        start("check", *scored)
     tried: dict[float, Evaluation] = {}
     for rate in sorted({*own.lrs}):
         try:
@@ -80,13 +86,13 @@ def compare(folder: Path, recipe: Any, arguments: list[str]) -> int:
             ["--lr", best],
             f"lr{best!r}_",
         )
-    # With no other held-out data, the rate has been chosen on the rows that the seeds are scored on.
-    validates = not config.eval_data_path
     runs = {
-        seed: train(f"{prefix}seed{seed}", *chosen, "--seed", seed, validates=validates)
+        seed: train(f"{prefix}seed{seed}", *chosen, "--seed", seed, validates=False)
         for seed in dict.fromkeys(own.seeds or [config.seed])
     }
-    results |= {f"seed {seed}" + ", validation" * validates: each for seed, each in runs.items()}
+    # With no other held-out data, the rate has been chosen on the rows that the seeds are scored on.
+    is_split = read_json(own.save / f"{prefix}seed{next(iter(runs))}" / ARGS_FILE)[SPLITS_KEY]
+    results |= {f"seed {seed}" + ", validation" * bool(is_split): each for seed, each in runs.items()}
 
     score = main_score(next(iter(runs.values())))
     values = [each.scores[score] for each in runs.values()]

@@ -49,9 +49,9 @@ def open_training(
     """
     config.path("data_path")
     pinned, eval_reader = pinned or PinnedRows(), eval_reader or reader
-    if config.val_ratio and config.eval_data_path and not ratio_is_fallback:
+    options = {"ratio_is_fallback": ratio_is_fallback or config.val_ratio_is_fallback, "for_split": for_split}
+    if config.val_ratio and config.eval_data_path and not options["ratio_is_fallback"]:
         raise InputError("give --eval-data-path or --val-ratio, not both")
-    options = {"ratio_is_fallback": ratio_is_fallback, "for_split": for_split}
     training, held_out = given_training(config, reader, eval_reader, pinned, **options)
 
     is_split = held_out is None and bool(config.val_ratio)
@@ -61,7 +61,7 @@ def open_training(
     if is_split:
         training, held_out = _split_off(training, eval_reader, earlier, config, is_optional=ratio_is_fallback)
     held_out = held_out and _at_most(held_out, config)
-    training = _at_most(without_evaluated(training, held_out, earlier, config), config)
+    training = _at_most(without_evaluated(training, held_out, earlier, config, is_split=is_split), config)
     # A split has kept copies of an image together, except for model-labelled ones.
     if held_out and (not is_split or training.numbers(MODEL_LABELLED).any()):
         training, given_away = without_twins(training, held_out, config)

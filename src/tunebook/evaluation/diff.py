@@ -57,10 +57,11 @@ def diff(given: Sequence[Path], save: Path) -> None:
         _compare_with_first(evaluations[0], own, (folders[0], named[letter]), letter, may_lack=is_alone)
         for letter, own in zip([*named][1:], evaluations[1:], strict=True)
     ]
+    are_alike = len({len(each.subjects) for each in evaluations}) == 1  # A source's score is of all its samples.
     by_source = [
         (name, *(format_number(each.scores.get(name, "")) for each in evaluations))
         for name in dict.fromkeys(name for each in evaluations for name in each.scores)
-        if "/" in name and name.rpartition("/")[2] in evaluations[-1].measures
+        if are_alike and "/" in name and name.rpartition("/")[2] in evaluations[-1].measures
     ]
     page = render(
         "diff.jinja", named=named, comparisons=comparisons, by_source=by_source, curves=overlaid_curves(named)

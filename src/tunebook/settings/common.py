@@ -170,6 +170,8 @@ class DataSettings(Settings):
         0.0
     )
     """The share of the training data to evaluate on. Rows that share an image or a passage stay together."""
+    val_ratio_is_fallback: Annotated[bool, UsedBy("train", "check", "plan")] = field(default=False, kw_only=True)
+    """Use --val-ratio only if no evaluation data is given, or found beside the training data."""
     allow_overlap: Annotated[bool, UsedBy("train", "check", "plan", "pairs"), Affects.WEIGHTS] = field(
         default=False, kw_only=True
     )

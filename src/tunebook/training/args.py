@@ -24,6 +24,7 @@ LIBRARIES = ("tunebook", "torch", "transformers", "peft", "accelerate")
 COMMANDS = ("pre_command", "post_command")  # They may hold any kind of secret.
 LENGTHS = ("train_iters", "epochs")
 BASE, SETUP = "base model", "processor or the adapter's config"
+ENDED_KEY = "ended_at"  # the step at which --patience has ended it
 GO_ON = "To go on from its weights in a new run, give it as --load and name a new --save"
 
 
@@ -103,9 +104,15 @@ def require_same_run(place: object, earlier: Args, args: Args, source: Source, *
         )
 
 
-def require_same_input(earlier: Args, args: Args, config: RunConfig) -> None:
+def has_finished(earlier: Args, args: Args, step: int) -> bool:
+    """After its last step, or where the same --patience has ended it."""
+    is_same_rule = all(earlier["settings"].get(name) == args["settings"][name] for name in ("patience", "export_best"))
+    return step == args["total_steps"] or (earlier.get(ENDED_KEY) == step and is_same_rule)
+
+
+def require_same_input(earlier: Args, args: Args, config: RunConfig, step: int) -> None:
     """For a run with no step left, whose export would otherwise record what it was never trained with."""
-    held = _settings_at(with_later_settings(type(config), earlier), args, args["total_steps"])[0]
+    held = _settings_at(with_later_settings(type(config), earlier), args, step)[0]
     names = [name for name in config.affecting(Affects.WEIGHTS) if _only_trains(config, name) and name not in LENGTHS]
     names = [name for name in (*config.affecting(Affects.INPUT), *names) if name != "allow_overlap"]
     if changed := _differences(held, {name: args["settings"][name] for name in names}):
@@ -139,7 +146,7 @@ def continued(earlier: Args | None, args: Args, config: RunConfig, steps_done: i
     earlier = with_later_settings(type(config), earlier)
     (held, changes), settings = _settings_at(earlier, args, steps_done), dict(args["settings"])
     held = _without_secrets(held, config)
-    if steps_done == args["total_steps"]:
+    if is_finished := has_finished(earlier, args, steps_done):
         if idle := [name for name in _differences(held, settings) if _only_trains(config, name)]:
             log.warning("no step is left to train, so these have no effect: %s", ", ".join(map(flag, idle)))
             settings |= {name: held[name] for name in idle}
@@ -154,6 +161,8 @@ def continued(earlier: Args | None, args: Args, config: RunConfig, steps_done: i
     known = [*earlier.get("eval_sets", [""])]
     if "recipe" not in earlier and not (pinned.has_new_data or changed.keys() & {"eval_data_path", *config.scoring()}):
         known[earlier.get("eval_set", 0)] = basis  # Earlier versions took the digest of other settings.
+    if is_finished and config.export_best and "export_best" not in changed:
+        basis = known[earlier.get("eval_set", 0)]  # Only the last step could be ranked anew, and would always win.
     eval_sets = [*known, *[basis] * (basis not in known)]
     unchanged = [name for name in earlier.get("defaults", held) if name not in changed]
     args = args | {"defaults": [*dict.fromkeys([*args["defaults"], *unchanged])], SCORED_KEY: earlier.get(SCORED_KEY)}

@@ -31,7 +31,16 @@ from tunebook.sources.export_record import export_record, tracked_settings
 from tunebook.sources.models import Source
 from tunebook.sources.run_files import BASE_KEY, BEFORE_FILES, BEFORE_FOLDER, SCORED_KEY, SPLITS_KEY
 from tunebook.sources.stored_settings import ROWS_KEY
-from tunebook.training.args import BASE, GO_ON, continued, describe_run, left_at_default, require_same_input
+from tunebook.training.args import (
+    BASE,
+    ENDED_KEY,
+    GO_ON,
+    continued,
+    describe_run,
+    has_finished,
+    left_at_default,
+    require_same_input,
+)
 from tunebook.training.checkpoints.on_exit import finish_saving, save_what_is_left
 from tunebook.training.checkpoints.saver import Saver
 from tunebook.training.checkpoints.state import Checkpoints
@@ -48,6 +57,14 @@ from tunebook.weights.card import add_scores
 from tunebook.weights.exported import is_converted, load_exported_weights
 
 STEPS_TO_CHOOSE_FROM = 5  # and for each evaluation of --patience
+
+
+def interval_for_choice(config: RunConfig, steps: int, own_interval: int = 0) -> int:
+    """Between evaluations, if neither --eval-interval nor the recipe's own gives --export-best a choice. Else 0."""
+    has_choice = 0 < config.eval_interval < steps or 0 < own_interval * (1 + (config.patience or 0)) < steps
+    return (
+        0 if has_choice or not config.export_best else math.ceil(steps / STEPS_TO_CHOOSE_FROM / (config.patience or 1))
+    )
 
 
 @contextmanager
@@ -171,10 +188,9 @@ class Run:
         """
         self.require_unstarted("run.describe", "it decides whether there is a run to resume")
         intervals = config.eval_interval, batches.order.steps_per_epoch * evaluates_each_epoch
-        has_choice = any(0 < each * (1 + (config.patience or 0)) < batches.total_steps for each in intervals)
-        if config.export_best and not (has_choice or 0 < config.eval_interval < batches.total_steps):
-            intervals = math.ceil(batches.total_steps / STEPS_TO_CHOOSE_FROM / (config.patience or 1)), 0
-            log.info("evaluating every %d step(s), so that --export-best has steps to choose from", intervals[0])
+        if needed := interval_for_choice(config, batches.total_steps, intervals[1]):
+            intervals = needed, 0
+            log.info("evaluating every %d step(s), so that --export-best has steps to choose from", needed)
         self._config = config
         self._description = _Description(
             source, weakref.proxy(batches), batches.total_steps, tuple(filter(None, intervals))
@@ -185,8 +201,8 @@ class Run:
         self.args |= {"defaults": self._defaults, ROWS_KEY: dict(rows_used or {})}
         self.args[SPLITS_KEY] = [*self.pinned_rows.validation]
         self._previous.require_same(self.args, source, any_base=config.allow_other_base)
-        if self._previous.args and self._previous.last_step == batches.total_steps:
-            require_same_input(self._previous.args, self.args, config)
+        if (earlier := self._previous.args) and has_finished(earlier, self.args, self._previous.last_step):
+            require_same_input(earlier, self.args, config, self._previous.last_step)
         if self._mirror:
             self._mirror.claim(self._cleanup)
             self._previous.download_if_ahead()
@@ -236,7 +252,9 @@ class Run:
     def _end_if_out_of_patience(self, step: int) -> None:
         """The trainer's loop then ends as it would after the last step."""
         if 0 < step < self._described.total_steps and self._started.saver.is_out_of_patience():
-            self._described.batches.is_ended = True
+            self._described.batches.is_ended, self.args[ENDED_KEY] = True, step
+            if self._owner:
+                write_json(self.folder / ARGS_FILE, self.args)
             self._started.saver.save(step)
             score, patience = self._config.export_best, self._config.patience
             log.info("training ends at step %d, since %d evaluation(s) have not bettered %s", step, patience, score)

@@ -16,10 +16,6 @@ class Chart:
 
     title: str
     points: str  # "x,y x,y ..."
-    top: float
-    bottom: float
-    first_step: float
-    last_step: float
     x_label: str = "step"
     x_ticks: Sequence[tuple[float, str]] = ()
     y_ticks: Sequence[tuple[float, str]] = ()
@@ -54,7 +50,7 @@ def _chart(
     x_label: str,
 ) -> Chart:
     thinned = {name: _thinned(pairs) for name, pairs in series.items()}
-    first, last = min(pairs[0][0] for pairs in series.values()), max(pairs[-1][0] for pairs in series.values())
+    last = max(pairs[-1][0] for pairs in series.values())
     heights = [
         *(value for pairs in thinned.values() for _, value in pairs),
         *(end for interval in intervals.values() for end in interval),
@@ -74,7 +70,7 @@ def _chart(
     return Chart(
         title,
         lines.pop("", ""),
-        *(up[-1], up[0], first, last, x_label),
+        x_label,
         x_ticks=[(x(tick), f"{tick:,.0f}") for tick in across],
         y_ticks=[(y(tick), f"{tick:.6g}") for tick in up],
         dots=places if len(places) <= MOST_DOTS else (),

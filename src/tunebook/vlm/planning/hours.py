@@ -16,7 +16,7 @@ from tunebook.hardware.peak import peak_tflops
 from tunebook.hardware.products import product
 from tunebook.settings.language import LanguageConfig
 from tunebook.settings.rewards import draws_in_training
-from tunebook.training.run import STEPS_TO_CHOOSE_FROM
+from tunebook.training.run import interval_for_choice
 from tunebook.vlm.planning.planner import Devices
 
 A100_TFLOPS = {2: 312.0, 4: 19.5}  # by the bytes of a value
@@ -66,9 +66,7 @@ def estimate_hours(work: Work, config: LanguageConfig, devices: Devices, dtype: 
         assumed.append(f"{draws} outputs for each row, which all reach --max-new-tokens and are all trained on")
         assumed += ["no time for scoring them" + ", or for the reference's passes" * bool(getattr(config, "beta", 0))]
     if work.held_out:
-        interval = config.eval_interval or math.ceil(
-            work.steps / (STEPS_TO_CHOOSE_FROM * (config.patience or 1) if config.export_best else 1)
-        )
+        interval = interval_for_choice(config, work.steps) or config.eval_interval or work.steps
         earlier = config.eval_first + (work.steps - 1) // interval
         # A sample runs forward once, which is about half of training on it, besides a frozen vision encoder.
         seconds += (first + (earlier - 1) * later / 2) * work.held_out / config.global_batch_size
