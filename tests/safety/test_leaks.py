@@ -219,3 +219,45 @@ def test_an_unrecorded_runs_rows_count_without_a_split_too(unrecorded, tmp_path)
     other = write_lines(tmp_path / "other.jsonl", map(asked, range(30, 40)))
     assert "trained on already" in glm.refuses(flags, "--data-path", other, "--eval-data-path", first)
     assert "4 training row(s) are left out" in glm(flags, "--data-path", both)
+
+
+def test_a_named_source_is_not_dropped_for_its_name(base_model, tmp_path):
+    files = [
+        write_lines(tmp_path / name, map(asked, range(n, n + 5)))
+        for n, name in [(0, "a.jsonl"), (5, "blood_test.jsonl")]
+    ]
+    flags = ["--load", base_model, "--data-path", *files, "--val-ratio", 0.2, *BRIEF, "--save", tmp_path / "run"]
+    assert "--splits blood_test.jsonl=train" in glm.refuses(flags)
+    assert "training on 8 samples" in glm(flags, "--splits", "blood_test.jsonl=train")
+
+
+def test_a_split_does_not_stop_at_chats_that_go_on_in_a_further_row(base_model, tmp_path):
+    def chat(*texts):
+        return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}
+
+    rows = [row for n in range(50) for row in (chat(f"Q{n}", "A"), chat(f"Q{n}", "A", "And?", "B"))]
+    flags = ["--data-path", write_lines(tmp_path / "a.jsonl", rows), "--val-ratio", 0.4, *BRIEF]
+    assert (
+        int(
+            re.search(
+                r"(\d+) training row.s. are left out", glm("--load", base_model, flags, "--save", tmp_path / "run")
+            )[1]
+        )
+        > 5
+    )
+
+
+def test_later_copies_of_images_keep_to_their_side(base_model, tmp_path):
+    for number in range(10):
+        picture = Image.open(noise(tmp_path / "small.png", 6, 6, number)).resize((64, 64))
+        for suffix in ("png", "jpg"):
+            picture.save(tmp_path / f"{number}.{suffix}", quality=95)
+
+    def train(name, load, *suffixes):
+        rows = [asked(f"{n}{suffix}", images=[f"{n}.{suffix}"]) for suffix in suffixes for n in range(10)]
+        data = write_lines(tmp_path / f"{name}.jsonl", rows)
+        glm("--load", load, "--data-path", data, "--val-ratio", 0.3, BRIEF, "--save", tmp_path / name)
+        return validated(tmp_path / name)
+
+    first = train("first", base_model, "png")
+    assert train("second", tmp_path / "first", "png", "jpg") == first | {name.replace("png", "jpg") for name in first}

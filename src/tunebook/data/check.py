@@ -13,10 +13,9 @@ import numpy as np
 from tunebook.console import USERS_TEXT, track
 from tunebook.core.errors import BadRow, InputError, first_few, log
 from tunebook.data.dataset import Dataset
-from tunebook.data.images import Media, load_image
+from tunebook.data.images import Media, load_image, media_digest
 from tunebook.data.samples import S, log_shrinking
 from tunebook.data.selection import Selection
-from tunebook.data.survey import share_key
 from tunebook.settings.common import DataSettings
 
 C = TypeVar("C", bound=DataSettings)
@@ -58,10 +57,10 @@ def check_records(datasets: Sequence[Any], warnings_of: Callable[[Any, Any], Ite
 
 
 def _warn_of_dull_images(records: Selection[Any], white_level: int | None) -> None:
-    seen, dull = set[int](), dict[str, list[str]]()
+    seen, dull = set[str](), dict[str, list[str]]()
     for index in track(range(len(records)), "looking at images", len(records)):
         for shared in records.images(index):
-            if (key := share_key(shared)) not in seen:
+            if (key := media_digest(shared) if isinstance(shared, bytes) else str(shared)) not in seen:
                 seen.add(key)
                 if fault := _dullness(shared, white_level):
                     dull.setdefault(fault, []).append(

@@ -58,6 +58,8 @@ def given_training(
         log.warning("%s is named like evaluation data, and is trained on as asked", config.data_path)
         parts, is_held_out = [(name, Part(part.path)) for name, part in parts], [False] * len(parts)
     beside = [entry for entry, held in zip(parts, is_held_out, strict=True) if held]
+    if config.eval_data_path or (config.val_ratio and not ratio_is_fallback):
+        _refuse_dropping(parts, config, pinned)
     for_split |= bool(config.val_ratio) and not config.eval_data_path and not (ratio_is_fallback and beside)
 
     found = open_parts([entry for entry in parts if entry not in beside], reader, config, pinned, for_split=for_split)
@@ -114,6 +116,16 @@ def _with_clear_splits(parts: NamedParts, config: DataSettings, pinned: PinnedRo
     if not (kept := [(name, part) for name, part in parts if part.split != SKIP and part.path not in unclear]):
         raise InputError("--splits leaves no data")
     return kept
+
+
+def _refuse_dropping(parts: NamedParts, config: DataSettings, pinned: PinnedRows) -> None:
+    """With no `train` beside it, a file such as `blood_test.jsonl` was most likely named to be trained on."""
+    given = {*config.data_paths} - {*config.eval_data_paths}
+    for _, part in () if any(part.split == TRAIN for _, part in parts) else parts:
+        if part.split and part.path in given and not chosen_split(Part(part.path), config.splits):
+            _refuse_unread(
+                f"{part.path} is named like a {part.split} split, and would not be used", part.path.name, pinned
+            )
 
 
 def _refuse_other_splits(found: BySplit[Any], expected: Collection[str | None], pinned: PinnedRows) -> None:

@@ -61,6 +61,11 @@ def choose_validation(
     return sorted(chosen)
 
 
+def groups_of(records: Selection[Any]) -> np.ndarray:
+    """For each record, a number that those have in common which stay together. Every rank must call this."""
+    return np.array(_strata_and_leaders(records, near_duplicates=True)[1])
+
+
 def _strata_and_leaders(records: Selection[Any], near_duplicates: bool) -> tuple[list[str], list[int]]:
     """For each record: its stratum, and the first record of its group."""
     strata, start = [""] * len(records), 0

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tunebook.core.errors import InputError, first_few, log
-from tunebook.data.holdout import choose_validation
+from tunebook.data.holdout import choose_validation, groups_of
 from tunebook.data.samples import NEW, SHARED, TRAINED_ON
 from tunebook.data.seen_rows import SeenRows
 from tunebook.data.selection import Selection
@@ -48,9 +48,13 @@ def validation_rows(records: Selection[Any], ratio: float, earlier: SeenRows) ->
         others = np.flatnonzero(by_model == 0)
         return others[validation_rows(records.only(others), ratio, earlier)].tolist() if len(others) else []
     is_trained, is_reserved = having(records, earlier.trained), having(records, earlier.held_out)
-    if len(new := np.flatnonzero(~is_trained & ~is_reserved)) == len(records):
+    if not (is_trained | is_reserved).any():
         # A run that began without a record of its rows chose them before near-duplicates were looked for.
         return choose_validation(records, ratio, near_duplicates=not records.pinned.has_begun)
+    # A new row follows the known ones of its group, as a copy does its image.
+    groups, is_new = groups_of(records), ~is_trained & ~is_reserved
+    is_reserved |= is_new & np.isin(groups, groups[is_reserved])
+    new = np.flatnonzero(~np.isin(groups, groups[~is_new]))
     kept = np.flatnonzero(is_reserved & ~np.isin(evaluated_inputs(records), earlier.trained))
     log.info("the run in --load has trained on %d of these rows, and held out %d", is_trained.sum(), len(kept))
     if (lacking := ratio * len(records) - len(kept)) < 1 or not len(new):
@@ -68,14 +72,19 @@ def without_related_model_labels(training: Selection[T], validation: Selection[T
 
 
 def without_evaluated(
-    training: Selection[T], held_out: Selection[T] | None, earlier: SeenRows, config: DataSettings
+    training: Selection[T],
+    held_out: Selection[T] | None,
+    earlier: SeenRows,
+    config: DataSettings,
+    *,
+    is_split: bool = False,
 ) -> Selection[T]:
     """A run leaves out the same rows to its end, whatever becomes of its evaluation data."""
     pinned = training.pinned
     if training.fingerprint not in pinned.evaluated:
         is_kept_whole = config.allow_overlap or (pinned.has_begun and not pinned.evaluated)
         pinned.evaluated[training.fingerprint] = (
-            [] if is_kept_whole else _evaluated(training, held_out, earlier, config)
+            [] if is_kept_whole else _evaluated(training, held_out, earlier, config, is_split)
         )
     if not (left_out := pinned.evaluated[training.fingerprint]) or len(left_out) == len(training):
         return training
@@ -111,14 +120,15 @@ def without_twins(
 
 
 def _evaluated(
-    training: Selection[Any], held_out: Selection[Any] | None, earlier: SeenRows, config: DataSettings
+    training: Selection[Any], held_out: Selection[Any] | None, earlier: SeenRows, config: DataSettings, is_split: bool
 ) -> list[int]:
     is_evaluated = having(training, earlier.held_out)
     if held_out is not None:
         asked = evaluated_inputs(held_out)
         is_repeat = having(training, asked, inputs_only=True)
         is_repeated = np.isin(asked, keys_of(training)) if is_repeat.any() else is_repeat
-        if config.on_bad_row != "skip" and (_are_many(is_repeat) or _are_many(is_repeated)):
+        # In a split, these are long conversations that begin as a short one does.
+        if config.on_bad_row != "skip" and not is_split and (_are_many(is_repeat) or _are_many(is_repeated)):
             _stop(
                 training,
                 config,

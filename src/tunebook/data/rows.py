@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -239,6 +240,8 @@ def as_text(value: Any, what: str) -> str:
         return value.text
     if isinstance(value, bool | int | float):
         return json.dumps(value)
+    if isinstance(value, Decimal):
+        return f"{value:f}"
     if not isinstance(value, str):
         raise BadRow(f"{what} must be text, not {json.dumps(value, default=str)[:40]}")
     try:

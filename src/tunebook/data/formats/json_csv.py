@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
@@ -39,8 +40,12 @@ def column_name(name: str) -> str:
 
 
 def lower_keys(fields: dict[str, Any]) -> dict[str, Any]:
-    """Keys as column names, and without the fields that are null."""
-    return {column_name(key): value for key, value in fields.items() if value is not None}
+    """Keys as column names, and without the fields that are null, or NaN as pandas writes for that."""
+    return {
+        column_name(key): value
+        for key, value in fields.items()
+        if value is not None and not (isinstance(value, float) and math.isnan(value))
+    }
 
 
 def is_too_deep(value: Any) -> bool:
@@ -88,7 +93,7 @@ def json_values(path: Path, encoding: str | None = None, *, file: Any = None, as
 def csv_rows(
     path: Path, known_columns: Collection[str], encoding: str | None = None, content: Path | None = None
 ) -> NumberedRows:
-    """The header is the first line that names one of `known_columns`; lines above it are a title."""
+    """The header is the early line that names the most of `known_columns`; lines above it are a title."""
     csv.field_size_limit(MAX_ROW_BYTES)
 
     def lines(start: int = 0) -> Iterator[str]:

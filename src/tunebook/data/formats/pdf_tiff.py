@@ -112,6 +112,11 @@ def draw_pdf_page(file: Path | bytes, number: int | None, dpi: float, most_pixel
     return Image.frombytes("RGB", size, pixels, "raw", mode, stride)
 
 
+def file_and_page(media: Path | bytes | DocumentPage) -> dict[str, object]:
+    """For a prediction."""
+    return {"file": media.file, "page": media.number} if isinstance(media, DocumentPage) else {"file": media, "page": 1}
+
+
 def text_layer(media: Path | bytes | DocumentPage) -> str:
     """Of a PDF's page, as running text. It is empty for any other image, and may be incomplete or wrong."""
     file, number = (media.file, media.number) if isinstance(media, DocumentPage) else (media, 1)
