@@ -65,7 +65,10 @@ class Config(ImageSettings, ExtractionConfig):
     question: Annotated[str | None, UsedBy("predict", "check"), COMMON] = None
     """One question, instead of --data-path. In `chat`, the first."""
     images: Annotated[tuple[Path, ...], UsedBy("predict", "check"), COMMON] = ()
-    """The images that --question is about. A PDF stands for its pages, and a.pdf#page=2 for one."""
+    """The images that --question is about. A PDF stands for its pages, and a.pdf#page=2 for one.
+
+    Under a schema, and in `review`: whole files and folders, each of whose pages is asked alone.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -283,9 +283,9 @@ def open_splits(
     if limits := _limits_as_trained(dataset):
         log.info("evaluation and prediction get what training has room for: %s", limits)
     config = replace(dataset.config, **limits)
-    judge_of(records, config).rehearse(training=True)
+    judge_of(records, config, dataset.chat).rehearse(training=True)
     if others is not None:
         others, as_trained = with_training_defaults(others, records, config, make_reader)
         held_out = Conversations(others, processor, as_trained, training=False)
-        judge_of(others, config).rehearse(training=False)
+        judge_of(others, config, dataset.chat).rehearse(training=False)
     return dataset, held_out, with_room_for_answers(config, dataset, held_out)

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from tunebook import Incomplete, first_few
-from tunebook.conversations import last_answer, last_question, split_reasoning, with_last_answer
+from tunebook.conversations import last_question, split_reasoning, with_last_answer
 from tunebook.data import Selection, open_evaluation
 from tunebook.extraction import describe_fields, in_any_spelling
 from tunebook.sources import resolve_source
@@ -25,9 +25,9 @@ from tunebook.vlm import (
 
 from .config import Config
 from .data import Conversations, load_processor
-from .inputs.boxes import answer_iou, with_boxes_written, without_box_tokens
+from .inputs.boxes import answer_iou, without_box_tokens
 from .inputs.reader import make_reader, open_questions
-from .inputs.scoring import judge_of
+from .inputs.scoring import judge_of, reference_of
 from .model.parts import load_model
 from .model.tiny import tiny_writer
 
@@ -41,7 +41,7 @@ def evaluate(
     most_generated: int | None = None,
 ) -> Evaluation:
     """The loss covers every supervised answer; generation writes the last one. Every rank must call this."""
-    chat, judge = dataset.chat, judge_of(dataset.records, config)
+    chat, judge = dataset.chat, judge_of(dataset.records, config, dataset.chat)
 
     if isinstance(model, Served):
         replies, losses = model.all_replies(dataset, greedy=scored), dict[str, float]()
@@ -97,9 +97,7 @@ def describe(dataset: Conversations, config: Config, sample: TextSample, output:
 
 
 def describe_reply(dataset: Conversations, config: Config, index: int, reply: Any) -> dict[str, Any]:
-    conversation = with_boxes_written(dataset.records[index])
-    reference = conversation.messages[last_answer(conversation)]["content"] if conversation.has_answer else None
-    row = _row(dataset.records.id(index), reply.text, reference, stopped=reply.stopped)
+    row = _row(dataset.records.id(index), reply.text, reference_of(dataset.records[index]), stopped=reply.stopped)
     return row | {"reasoning": reply.reasoning.strip() or row["reasoning"], **reply.describe(row["prediction"], config)}
 
 
@@ -162,7 +160,7 @@ def _answer(config: Config, records: Selection[Conversation], *, scored: bool) -
     dataset = Conversations(records, load_processor(config, source), config, training=False)
     config, folder = with_room_for_answers(config, dataset), config.output_folder()
     if scored:
-        judge_of(records, config).rehearse(training=False)
+        judge_of(records, config, dataset.chat).rehearse(training=False)
     model = Served(config) if config.server else load_model(config, source, training=False, data=(None, dataset))
     evaluation = evaluate(model, dataset, config, scored=scored)
     evaluation.write(folder, config)

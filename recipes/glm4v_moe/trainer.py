@@ -43,7 +43,9 @@ def train(config: Config) -> None:
         step = TrainStep(model, optimizer, config, batches.total_steps, loaded.dtype, blocks=units(model))
         expert_load = ExpertLoad(model, config)
         preference = Preference(loaded, run, batches, held_out, config) if config.trains_on_pairs else None
-        policy = Policy(loaded, run, batches, judge_of(dataset.records, config)) if config.reinforces else None
+        policy = (
+            Policy(loaded, run, batches, judge_of(dataset.records, config, dataset.chat)) if config.reinforces else None
+        )
 
         def score(most_generated: int | None = config.eval_generate) -> Evaluation | None:
             evaluation = evaluate(loaded, held_out, config, most_generated=most_generated) if held_out else None

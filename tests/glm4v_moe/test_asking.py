@@ -11,6 +11,7 @@ import tunebook
 from tests.documents import write_pages
 from tests.glm4v_moe import stock
 from tests.helpers import predictions, read_lines
+from tunebook.conversations import chat_in_terminal
 
 
 @pytest.fixture(scope="module")
@@ -72,3 +73,10 @@ def test_chat_remembers_the_conversation(glm, base, chats, model, monkeypatch):
     assert "gone.png does not exist" in printed and len(set(answers)) == 3
     shown = printed.partition("/exit ends.")[2].partition("--data-dir)")[2].split("warning: the answer was cut")
     assert all(tunebook.printable(answer) in text for answer, text in zip(answers, shown[:3], strict=True))
+
+
+def test_chat_goes_on_after_an_answer_that_was_cut_off_while_thinking(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Second?\n"))
+    asked = []
+    chat_in_terminal(lambda row, _show: (asked.append(row["messages"]) or "<think>Let me see", False), "First?", [])
+    assert [*map(len, asked)] == [1, 1]

@@ -14,6 +14,7 @@ from tests.helpers import ROOT, noise, write_lines
 from tunebook import BadRow, InputError
 from tunebook.data import Fields, LeftOut
 from tunebook.recipes.glm4v_moe.config import Config
+from tunebook.recipes.glm4v_moe.inputs.scoring import judge_of
 from tunebook.vlm import is_conversation, parse_conversation, read_conversation
 
 EMPTY = "<think></think>\n"
@@ -210,6 +211,36 @@ def test_calls_and_their_declarations(turn, shown, folder):
 def test_a_tool_may_return_a_picture(content, images, shown):
     turns = user(), assistant("", tool_calls=[CALL]), {"role": "tool", "content": content}, assistant()
     assert "<tool_response>\nSee [2]\n</tool_response>" in shown(row(*turns, images=images))
+
+
+def test_a_tools_list_of_values_stays_a_list(shown):
+    turns = user(), assistant("", tool_calls=[CALL]), {"role": "tool", "content": [12, 7, 30]}, assistant()
+    assert "[12, 7, 30]" in shown(row(*turns))
+
+
+def test_scorers_see_a_call_as_the_model_writes_it_and_no_unfinished_thought(processor, tmp_path):
+    config = Config(metric=("exact", "checks"))
+    called = row(user(), assistant("", tool_calls=[CALL]), checks=[{"type": "present", "text": "arg_key"}])
+    dataset = conversations(write_lines(tmp_path / "rows.jsonl", [called]), processor, config)
+    outputs = [(CALL_TEXT.strip(), True), ("", True), (f"<think>{CALL_TEXT}", False)]
+    scores = judge_of(dataset.records, config, dataset.chat).score(0, outputs, config.scorers)
+    assert scores == [{"exact": 1, "checks": 1}, *[{"exact": 0, "checks": 0}] * 2]
+
+
+def test_a_question_may_have_many_boxes(glm, base, folder, tmp_path):
+    asked = row(user("<image>" + "<bbox>" * 9), images=["a.png"], objects={"bbox": [[0, 0, 1, 1]] * 9})
+    glm(
+        "predict",
+        "--load",
+        base,
+        "--data-path",
+        write_lines(folder / "boxes.jsonl", [asked]),
+        "--max-new-tokens",
+        2,
+        "--save",
+        tmp_path,
+    )
+    assert (tmp_path / "predictions.jsonl").read_text().count("\n") == 1
 
 
 def test_arrows_padding_is_dropped_and_a_written_null_is_kept(processor, tmp_path):

@@ -79,8 +79,8 @@ class MediaEncoder:
         except ValueError as error:
             raise BadRow(f"the processor refuses its {kind}: {error}") from None
 
-    def image(self, image: Image.Image, limits: dict[str, int] | None = None) -> Encoded:
-        inputs = self._processor.image_processor(images=[image], size=limits or self.image_limits, return_tensors="pt")
+    def image(self, image: Image.Image, limits: dict[str, int]) -> Encoded:
+        inputs = self._processor.image_processor(images=[image], size=limits, return_tensors="pt")
         return self._processor.replace_image_token(inputs, 0), dict(inputs)
 
     def smallest(self) -> Encoded:

@@ -1,6 +1,7 @@
 """From the flags to conversations that this model can take."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,9 @@ from typing import Any
 
 from tunebook import BadRow, InputError
 from tunebook.conversations import (
+    ANSWERS,
+    QUESTIONS,
+    TURN_LISTS,
     all_pages,
     check_turns,
     last_answer,
@@ -29,7 +33,7 @@ from .boxes import expected_boxes, with_boxes_written
 from .turns import ends_thinking, row_thinks, split_at_reasoning
 
 FURTHER_SAMPLES = "further samples"  # in `Fields.numbers`
-ASKING = ("messages", "conversations", "conversation", "query", "instruction", "prompt", "question", "input", "chosen")
+ASKING, ANSWERING = (*TURN_LISTS, *QUESTIONS, "chosen"), (*TURN_LISTS, *ANSWERS)
 # At most, once they are written out. The marks are the template's around a turn or an image.
 BYTES_OF_BOX, BYTES_OF_MARKS, BYTES_OF_TOOL_HEADER = 64, 48, 1024
 
@@ -80,19 +84,18 @@ def open_asked(config: Config, rows: Iterable[Row], name: str) -> Selection[Conv
 
 
 def _parse(config: Config, labelled: bool, is_pair: bool | None, row: Fields) -> Conversation:
-    if not (has_question := any(name in row for name in ASKING)) and (
-        config.fields_schema or _is_object(row.get("text"))
-    ):
-        row.update(
-            {"query": config.default_for_row("prompt")} | ({"response": row.pop("text")} if "text" in row else {})
-        )
+    has_question, has_answer = (any(name in row for name in names) for names in (ASKING, ANSWERING))
+    if not has_question and (config.fields_schema or _is_object(row.get("text"))):
+        row["query"] = config.default_for_row("prompt")
+    if "text" in row and not has_answer and (_is_object(row["text"]) or (config.fields_schema and not has_question)):
+        row["response"] = row.pop("text")
     conversation = read_conversation(row, labelled=labelled, pairs=labelled and is_pair is not False)
     check_turns(conversation, needs_answer=labelled and config.needs_references(training=is_pair is not None))
     if labelled:
         take_scorer_fields(row, config)
     labelled &= conversation.has_answer
     if labelled and has_question and _is_object(conversation.messages[-1]["content"].rpartition("</think>")[2]):
-        row.settings["prompt"] = last_question(conversation)
+        row.settings["prompt"] = re.sub("^(<image>)+", "", last_question(conversation))  # They go there in any case.
     if labelled and config.fields_schema:
         conversation = with_last_answer(conversation, partial(as_learned, config=config, training=is_pair is not None))
     if conversation.rejected:
@@ -107,7 +110,7 @@ def _parse(config: Config, labelled: bool, is_pair: bool | None, row: Fields) ->
     size = text_bytes(conversation)
     may_be_long = labelled and 1.5 * size > config.max_new_tokens
     answer = len(str(conversation.messages[last_answer(conversation)]).encode()) if may_be_long else 0
-    note_text(row, config, size, answer + BYTES_OF_BOX * len(conversation.boxes))
+    note_text(row, config, size, answer + BYTES_OF_BOX * len(conversation.boxes) * labelled)
     if labelled and (is_pair is None or config.val_ratio or config.reinforces):  # It may be scored.
         _require_scorable(conversation)
     if is_pair is False and len(conversation.messages) > 2 and (further := len(samples_of(conversation, config)) - 1):

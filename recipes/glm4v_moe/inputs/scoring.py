@@ -7,10 +7,20 @@ from tunebook.vlm import Conversation
 
 from ..config import Config
 from .boxes import Corners, boxes_of, with_boxes_written, without_box_tokens
+from .chat import Chat
+from .fitting import text_tokens
 
 
-def judge_of(records: Selection[Conversation], config: Config) -> Judge:
-    return Judge(records, config, reference_of, _split_markup, str.casefold if config.fold_case else str)
+def judge_of(records: Selection[Conversation], config: Config, chat: Chat) -> Judge:
+    def with_calls(conversation: Conversation) -> str | None:
+        if not (conversation.has_answer and conversation.messages[last_answer(conversation)].get("tool_calls")):
+            return reference_of(conversation)
+        tokens = text_tokens(chat, with_boxes_written(conversation))  # Only the template knows how calls are written.
+        return split_reasoning(chat.encoder.decode(tokens.ids[tokens.answers[-1].start : tokens.answers[-1].stop - 1]))[
+            1
+        ]
+
+    return Judge(records, config, with_calls, _split_markup, str.casefold if config.fold_case else str)
 
 
 def reference_of(conversation: Conversation) -> str | None:

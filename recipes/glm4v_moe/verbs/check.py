@@ -35,5 +35,5 @@ def run_check(config: Config) -> None:
             yield f"has an answer of more tokens than --max-new-tokens {config.max_new_tokens} lets the model write"
 
     for dataset in () if is_unlabelled else datasets:
-        judge_of(dataset.records, config).show_examples(training=dataset.training)
+        judge_of(dataset.records, config, dataset.chat).show_examples(training=dataset.training)
     check_records(datasets, warnings_of)

@@ -63,6 +63,6 @@ def run_pairs(config: Config) -> None:
         decode=chat.encoder.decode,
         badness=partial(badness, fold_case=config.fold_case),
         as_pair=partial(as_pair, thinking=config.thinking),
-        judge=partial(judge_of, config=config),
+        judge=partial(judge_of, config=config, chat=chat),
     )
     mine_pairs(miner, config, source)

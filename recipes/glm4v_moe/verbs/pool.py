@@ -52,6 +52,7 @@ def _pool(records: Selection[Conversation], config: Config) -> tuple[Pool, Sourc
         answer=answer,
         reader=make_reader(config),
         target="answer",
-        more_fields={"question": config.question or config.prompt},
+        more_fields={"question": config.question or config.prompt}
+        | ({"system": config.system} if config.system else {}),
     )
     return pool, source

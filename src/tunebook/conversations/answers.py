@@ -17,6 +17,11 @@ def split_reasoning(text: str) -> tuple[str, str]:
     return reasoning.strip().removeprefix("<think>").strip(), answer.strip()
 
 
+def is_still_thinking(text: str) -> bool:
+    """Of an output that was cut off. It has no answer yet."""
+    return text.lstrip().startswith("<think>") and "</think>" not in text
+
+
 def last_answer(conversation: Conversation) -> int:
     """The place of the answer that is generated: the last supervised one."""
     roles = enumerate(message["role"] for message in conversation.messages)

@@ -152,8 +152,8 @@ def _frames(source: Any, folder: Path) -> tuple[Media, ...]:
             files = sorted((file for file in path.iterdir() if is_image(file) and not is_stray(file)), key=_by_number)
             if not files:
                 raise BadRow(f"the video {path} is a folder without images")
-            # Through `find_media`, so that a cached check notices a change to the folder.
-            return (find_media(files[0].name, path), *files[1:])
+            # Through `find_media`, so that a cached check notices a change to a frame.
+            return tuple(find_media(file.name, path) for file in files)
     return ()
 
 

@@ -18,7 +18,8 @@ NO_AUDIO = "it has audio, which this model does not take"
 def is_data(content: Any) -> bool:
     """Whether a tool's result is a JSON value, and not a list of parts."""
     if isinstance(content, list):
-        return any(isinstance(item, dict) and item.keys().isdisjoint(("type", "text", *KINDS)) for item in content)
+        objects = [item for item in content if isinstance(item, dict)]
+        return not objects or any(item.keys().isdisjoint(("type", "text", *KINDS)) for item in objects)
     return isinstance(content, dict)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from tunebook.console import without_controls
-from tunebook.conversations.answers import split_reasoning
+from tunebook.conversations.answers import is_still_thinking, split_reasoning
 from tunebook.conversations.asking import all_pages
 from tunebook.core.errors import InputError, log
 from tunebook.data.rows import Row
@@ -63,4 +63,4 @@ def _answer(stream: Stream, messages: list[dict[str, Any]]) -> str:
     show(text + "\n")
     if not is_whole:
         log.warning("the answer was cut at --max-new-tokens")
-    return split_reasoning(text)[1]
+    return "" if is_still_thinking(text) else split_reasoning(text)[1]

@@ -3,6 +3,7 @@
 import importlib.util
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from tunebook.core.errors import InputError
@@ -11,6 +12,9 @@ SIGNS = re.compile(r"<doctag>|<loc_\d+>|<otsl>")
 # An element that the cap has cut off runs to the end.
 ELEMENT = re.compile(r"<(?!loc_|page_break)([a-z][a-z_\d]*)>(.*?)(?:</\1>|\Z)", re.DOTALL)
 BOX, TAG = re.compile(r"<loc_(\d+)>" * 4), re.compile(r"</?[a-z][a-z_\d]*>")
+NESTED = re.compile(r"<(list_item|caption|footnote)>(<loc_.*?)(?:</\1>|\Z)", re.DOTALL)
+NUMBERED = r"(?:loc|section_header_level|key|value|link)_\d+"
+LESS_THAN = "\ufdd0"  # a noncharacter, which stands in for the sign in a page's own text
 SCALE = 1000 / 500  # Its boxes run to 500, and tunebook's to 1,000.
 
 
@@ -25,11 +29,26 @@ def split_doctags(text: str) -> tuple[str, list[dict[str, Any]]]:
         return text, []
     require_docling()
     blocks, boxes = [], []
-    for label, content in _elements(re.sub("</?doctag>", "", text)):
-        blocks.append(markdown := _markdown(label, content))
-        if box := BOX.match(content.lstrip()):
-            boxes.append({"label": label, "box": [round(SCALE * int(each)) for each in box.groups()], "text": markdown})
+    for label, content in _elements(re.sub("</?doctag>", "", _opening_no_tag().sub(LESS_THAN, text))):
+        blocks.append(markdown := _markdown(label, content).replace(LESS_THAN, "<"))
+        inner = [(name, own, _bare(own).replace(LESS_THAN, "<")) for name, own in NESTED.findall(content)]
+        for name, own, said in [(label, content, markdown), *inner]:
+            if box := BOX.match(own.lstrip()):
+                boxes.append({"label": name, "box": [round(SCALE * int(each)) for each in box.groups()], "text": said})
     return "\n\n".join(filter(None, blocks)), boxes
+
+
+@cache
+def _opening_no_tag() -> re.Pattern[str]:
+    """docling-core would drop whatever stands in angle brackets, such as an address."""
+    from docling_core.types.doc.tokens import DocumentToken
+
+    names = {re.escape(token.strip("</>")) for token in DocumentToken.get_special_tokens()}
+    return re.compile(f"<(?!/?(?:{'|'.join([NUMBERED, *sorted(names)])})>)")
+
+
+def _bare(content: str) -> str:
+    return " ".join(TAG.sub(" ", content).split())
 
 
 def _elements(text: str) -> Iterator[tuple[str, str]]:
@@ -45,8 +64,7 @@ def _markdown(label: str, content: str) -> str:
     from docling_core.types.doc import ContentLayer, DoclingDocument
     from docling_core.types.doc.document import DocTagsDocument
 
-    bare = " ".join(TAG.sub(" ", content).split())
-    if not bare and label != "picture":
+    if not (bare := _bare(content)) and label != "picture":
         return ""
     ending = "<nl>" * (label == "otsl" and "<nl>" not in content.rpartition("cel>")[2].rpartition("hed>")[2])
     tags = DocTagsDocument.from_doctags_and_image_pairs([f"<{label}>{content}{ending}</{label}>"], None)

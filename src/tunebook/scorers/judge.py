@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from tunebook.console import format_table
+from tunebook.conversations.answers import is_still_thinking
 from tunebook.core.errors import InputError, log
 from tunebook.data.fields import Fields
 from tunebook.data.images import file_of
@@ -75,7 +76,7 @@ class Judge:
         return "", not self.config.fields_schema
 
     def _answer(self, raw: str, stopped: bool = True) -> Answer:
-        text, boxes = self.split_markup(raw)
+        text, boxes = self.split_markup("" if is_still_thinking(raw) else raw)
         return Answer(self.normalise(text), raw, boxes, stopped)
 
     def _row(self, index: int) -> Row:
@@ -142,7 +143,14 @@ class Judge:
 
         `indices` are those of its predictions.
         """
-        evaluation = with_field_scores(evaluation, indices, self.records.sources, self.config, self.normalise)
+        evaluation = with_field_scores(
+            evaluation,
+            indices,
+            self.records.sources,
+            self.config,
+            self.normalise,
+            lambda text: self.split_markup(text)[0],
+        )
         rows = dict(zip(indices, evaluation.predictions, strict=True))
         if not (choices := self.config.scorers):
             return evaluation
