@@ -2,7 +2,9 @@
 
 import re
 import shutil
+from decimal import Decimal
 
+import pyarrow.parquet
 import pytest
 import torch
 import transformers
@@ -21,6 +23,7 @@ from tests.helpers import (
     read_json,
     read_lines,
     steps,
+    tensors,
     write_lines,
 )
 from tunebook.documents import split_doctags
@@ -270,3 +273,47 @@ def test_the_defaults_follow_the_model_and_the_answers(vlm, base, tmp_path):
     assert [(each["lr"], each["max_new_tokens"]) for each in settings] == [(1.5e-3, 100), (1e-5, 7)]
     assert steps(tmp_path / "run", "lr") == [1.5e-3]
     assert [Config(max_new_tokens=cap).retry_ngram_size for cap in (12, 100, 4096)] == [3, 5, 35]
+
+
+def test_doctags_keep_text_in_angle_brackets_and_give_inner_boxes():
+    box, said = "<loc_1><loc_2><loc_30><loc_40>", "Ann <ann@x.org> if a<b and c>d"
+    page = f"<text>{box}{said}</text><unordered_list><list_item>{box}tea <b></list_item></unordered_list>"
+    markdown, boxes = split_doctags(f"<doctag>{page}<otsl><fcel><0.01<fcel>>5<nl></otsl></doctag>")
+    assert markdown.startswith(f"{said}\n\n- tea <b>") and re.search(r"\| *<0.01 *\| *>5 *\|", markdown)
+    assert [(each["label"], each["text"]) for each in boxes] == [("text", said), ("list_item", "tea <b>")]
+
+
+def test_rows_as_other_programs_write_them(vlm, base, tmp_path):
+    printed = shown(vlm, base, tmp_path, [{"instruction": "Say hi.", "input": float("nan"), "output": "hi"}])
+    assert "Say hi." in printed and "NaN" not in printed
+    pyarrow.parquet.write_table(
+        pyarrow.table({"query": ["Total?"], "response": [Decimal("12.50")]}), tmp_path / "rows.parquet"
+    )
+    assert "12.50" in vlm("check", "--load", base, "--data-path", tmp_path / "rows.parquet")
+
+
+def test_a_mean_takes_tied_weights_and_refuses_another_size(vlm, base, chats, tmp_path):
+    def model(name, **sizes):
+        config = transformers.AutoConfig.from_pretrained(base, tie_word_embeddings=True)
+        config.text_config.update(sizes)
+        transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(
+            shutil.copytree(base, tmp_path / name)
+        )
+        return tmp_path / name
+
+    def tuned(name, *flags):
+        vlm("--load", tied, "--train-iters", 1, "--lora-rank", 2, *flags, "--save", tmp_path / name)
+        return tmp_path / name
+
+    tied = model("tied")
+    other = write_lines(tmp_path / "other.jsonl", [{"query": "Which?", "response": "That."}])
+    a = tuned("a", "--data-path", chats, "--train-part", "embed_tokens", "--lr", 1e-2)
+    b = tuned("b", "--data-path", other, "--lr", 1e-3)
+    vlm("export", "--average", a, b, "--merge", "--save", tmp_path / "mean")
+    [name] = [name for name in tensors(tmp_path / "mean") if "embed_tokens" in name]
+    [own] = [value for key, value in tensors(a / "export").items() if "embed_tokens" in key]
+    torch.testing.assert_close(tensors(tmp_path / "mean")[name], (own + tensors(tied)[name]) / 2)
+    card = (tmp_path / "mean/README.md").read_text()
+    assert "chats.jsonl" in card and "other.jsonl" in card and "\nlr:" not in card
+    for sizes, cause in [({"intermediate_size": 300}, "has the shape"), ({"num_hidden_layers": 5}, "another model")]:
+        assert cause in vlm.refuses("export", "--average", tied, model(*sizes, **sizes), "--save", tmp_path / "no")

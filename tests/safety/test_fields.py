@@ -14,6 +14,7 @@ from tests.helpers import Recipe, noise, predictions, read_json, read_lines, wri
 from tests.objectives import first_groups
 from tests.receipts import SCHEMA, write_receipts
 from tests.stand_in_server import completion, stand_in_server
+from tunebook.extraction.schema import fields_of
 
 VLM = Recipe("any_vlm")
 
@@ -56,6 +57,7 @@ def test_even_an_untrained_model_fills_the_sheet_and_the_review_page(name, folde
     assert titles[2:] == ("shop", "paid") and len(cells) == 8 and {row[2] for row in cells} <= {"=Tea", "007"}
     jsonschema.validate(read_json(tmp_path / "out/new-0.json"), SCHEMA)
     assert not [*tmp_path.glob("out/*.md")]
+    assert {Path(row["file"]).parent.name for row in read_lines(tmp_path / "out/predictions.jsonl")} == {"pool"}
 
     recipe(
         "review",
@@ -196,8 +198,38 @@ def test_glm_asks_new_documents_what_its_rows_asked_and_diff_pairs_any_spelling(
     )
     flags = ["--load", tmp_path / "run", "--images", folder / "pool", "--save", tmp_path / "next"]
     glm("review", flags, "--count", 0, "--accept-above", 0)
-    assert {row["question"] for row in read_lines(tmp_path / "next/accepted.jsonl")} == {question}
+    assert {row["question"] for row in read_lines(tmp_path / "next/accepted.jsonl")} == {"Read this invoice"}
+    assert "Give --accept-above again" in glm.refuses("review", flags)
     assert "holds a review" in glm.refuses("predict", flags)
     glm("eval", "--load", tmp_path / "run", test, "--schema", "none", "--save", tmp_path / "free")
     valid = tunebook.diff(tmp_path / "free", tmp_path / "run", save=tmp_path / "diff")["scores"]["valid_json"]
     assert (valid["a"], valid["b"]) == (0, 100)
+
+
+@pytest.mark.parametrize("name", ["any_vlm", "glm4v_moe"])
+def test_reviewed_rows_ask_as_the_training_rows_did(name, folder, data, tmp_path):
+    recipe, asked = Recipe(name), {"prompt": "Read it.", "system": "You read receipts."}
+    rows = write_lines(folder / f"{name}.jsonl", [row | asked for row in read_lines(folder / "train.jsonl")])
+    flags = ["--load", "tiny", "--schema", folder / "schema.json", "--max-new-tokens", 48, "--train-iters", 1]
+    recipe(flags, "--data-path", rows, "--save", tmp_path / "first")
+    chosen = ["--images", folder / "pool", "--count", 0, "--accept-above", 0]
+    recipe("review", "--load", tmp_path / "first", chosen, "--save", tmp_path / "next")
+    recipe(flags, "--data-path", rows, tmp_path / "next/accepted.jsonl", "--save", tmp_path / "second")
+    used = read_json(tmp_path / "second/args.json")["rows_used"]
+    assert {key: used[key] for key in asked} == {key: [text] for key, text in asked.items()}
+
+
+def test_a_field_that_may_be_null_may_stay_empty_in_review():
+    properties = {"shop": {"type": "string"}, "tip": {"type": ["number", "null"]}}
+    fields = fields_of({"type": "object", "properties": properties, "required": [*properties]})
+    assert [field.is_required for field in fields] == [True, False]
+
+
+def test_glm_scores_fields_inside_its_box_tokens_and_numbers_by_value(tmp_path):
+    rows = write_lines(tmp_path / "rows.jsonl", [{"query": "Total?", "response": '{"total": 12.00}'}])
+    with stand_in_server(lambda _: completion('<|begin_of_box|>{"total": 12}<|end_of_box|>')) as server:
+        Recipe("glm4v_moe")(
+            "eval", "--load", "tiny", "--eval-data-path", rows, "--server", server.url, "--save", tmp_path / "out"
+        )
+    scores = read_json(tmp_path / "out/eval.json")
+    assert scores["field_f1"] == scores["field.total"] == scores["valid_json"] == 100

@@ -33,7 +33,7 @@ def review_pool(pool: Pool, source: Source, config: ExtractionConfig) -> None:
     if config.count > MOST_PAGES:
         raise InputError(f"--count takes at most {MOST_PAGES}, since the page holds every image")
     folder = config.output_folder()
-    ranks.on_main(lambda: _require_place(folder))
+    ranks.on_main(lambda: _require_place(folder, config))
     pictures = [pool.records.images(index)[0] for index in range(len(pool.records))]
     indices = _new_and_distinct(pictures, pool.reader, config)
     with keeping(pool, indices, source, config) as kept:
@@ -55,12 +55,17 @@ def review_pool(pool: Pool, source: Source, config: ExtractionConfig) -> None:
         ranks.on_main(finish)
 
 
-def _require_place(folder: Path) -> None:
+def _require_place(folder: Path, config: ExtractionConfig) -> None:
     if is_run(folder):
         raise InputError(
             f"--save {folder} is a run, whose results must stay. Name another, such as {folder / 'review'}"
         )
     require_free(folder, [REVIEW_FILE, ACCEPTED_FILE])
+    if config.accept_above is None and (folder / ACCEPTED_FILE).exists():
+        raise InputError(
+            f"{folder / ACCEPTED_FILE} may have pages that would now be put up too. "
+            "Give --accept-above again, or name another --save"
+        )
 
 
 def _new_and_distinct(pictures: Sequence[Media], reader: Reader[Any], config: ExtractionConfig) -> list[int]:

@@ -27,7 +27,7 @@ DEEPEST_REFERENCE = 10
 class Field(NamedTuple):
     keys: tuple[str, ...]
     is_text: bool
-    is_required: bool
+    is_required: bool  # and never null
 
     @property
     def path(self) -> str:
@@ -187,6 +187,6 @@ def fields_of(schema: Schema) -> list[Field]:
             for key, inner in properties.items():
                 yield from under(inner, (*keys, key), is_required and key in required)
         elif keys:
-            yield Field(keys, kinds - {"null"} == {"string"}, is_required)
+            yield Field(keys, kinds - {"null"} == {"string"}, is_required and "null" not in kinds)
 
     return [*under(schema, (), True)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tunebook.data.samples import DataSources
-from tunebook.documents.scores.json_fields import count_fields
+from tunebook.documents.scores.json_fields import count_fields, value_text
 from tunebook.evaluation.examples import Example
 from tunebook.evaluation.measures import Measure
 from tunebook.evaluation.result import Evaluation
@@ -24,14 +24,19 @@ def with_field_scores(
     sources: DataSources,
     config: ExtractionConfig,
     normalise: Callable[[str], str],
+    without_markup: Callable[[str], str],
 ) -> Evaluation:
     """It stays as it is unless every reference is an object. `indices` are those of its predictions."""
     rows, references = evaluation.predictions, []
+
+    def plain(text: str) -> str:
+        return text if object_in(text) is not None else without_markup(text)
+
     for row in rows:
-        if (reference := object_in(row["reference"])) is None:
+        if (reference := object_in(plain(row["reference"] or ""))) is None:
             return evaluation
         references.append(flattened(reference))
-    outputs = [valid_object(row["prediction"], not row["reached_cap"], config) for row in rows]
+    outputs = [valid_object(plain(row["prediction"]), not row["reached_cap"], config) for row in rows]
     said = [flattened(output or {}) for output in outputs]
     known = [field.path for field in fields_of(config.fields_schema or {})]
     counts = Counter(path for own in (*references, *said) for path in own)
@@ -45,7 +50,7 @@ def with_field_scores(
                 if isinstance(value, list)
                 else {k: comparable(v) for k, v in flattened(value).items()}
             )
-        return None if value is None else normalise(str(value))
+        return None if value is None else normalise(value_text(value))
 
     for row, output, own, wanted in zip(rows, outputs, said, references, strict=True):
         row["valid_json"] = output is not None
@@ -58,7 +63,8 @@ def with_field_scores(
 
     def measures_of(rows: Sequence[dict[str, Any]]) -> dict[str, Measure]:
         counted = [
-            count_fields(*(normalise(row[side]) for side in ("prediction", "reference"))) or (0, 0, 0) for row in rows
+            count_fields(*(normalise(plain(row[side])) for side in ("prediction", "reference"))) or (0, 0, 0)
+            for row in rows
         ]
         return {
             "field_f1": Measure(

@@ -50,7 +50,7 @@ class ExtractionConfig(RewardConfig):
         return replace(config, schema=str(recorded))
 
     def direction_of(self, score: str) -> Literal["min", "max"] | None:
-        is_of_fields = score.startswith(FIELD_PREFIX) or score.rpartition("/")[2] in ("valid_json", "field_f1")
+        is_of_fields = f"/{FIELD_PREFIX}" in f"/{score}" or score.rpartition("/")[2] in ("valid_json", "field_f1")
         return "max" if is_of_fields else super().direction_of(score)
 
     @property

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from tunebook.settings.common import ImageSettings
 from tunebook.settings.extraction import ExtractionConfig
+from tunebook.settings.language import Attention
 from tunebook.settings.marks import ANY_VERB, COMMON, READING, RUNNING, Affects, UsedBy
 
 SCORING = UsedBy("train", "eval", "pairs")
@@ -60,3 +61,5 @@ class StockConfig(PageConfig):
     """For images that come without a prompt or a question (default: one that asks for their text)."""
     system: Annotated[str | None, READING, Affects.INPUT, COMMON] = None
     """The system prompt of every row that has none of its own."""
+    attn_impl: Attention = "sdpa"
+    """The attention kernel. Not every model takes flash_attn."""

@@ -27,6 +27,11 @@ def count_fields(prediction: str, reference: str) -> tuple[int, int, int] | None
     return (predicted & expected).total(), predicted.total() + broken, expected.total()
 
 
+def value_text(value: Any) -> str:
+    """The same for 12 and 12.00."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 def _parse(text: str) -> tuple[Json | None, str]:
     """The text's object or list, and the text that is not part of it."""
     candidates = [(text, "")]
@@ -52,6 +57,6 @@ def _fields(root: Json | None) -> Counter[tuple[int, str]]:
             pending += [(crc32(f".{key}".encode(errors="surrogatepass"), path), item) for key, item in value]
         elif isinstance(value, list):
             pending += [(path, item) for item in value]
-        elif value is not None and (text := str(value).strip()):
+        elif value is not None and (text := value_text(value).strip()):
             fields[path, text] += 1
     return fields

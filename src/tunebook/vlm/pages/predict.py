@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from tunebook.console import USERS_TEXT, track
 from tunebook.core.errors import Incomplete, InputError, first_few, log
 from tunebook.core.files import digest
-from tunebook.data.formats.pdf_tiff import DocumentPage
+from tunebook.data.formats.pdf_tiff import file_and_page
 from tunebook.data.images import media_digest
 from tunebook.documents import MarkdownFiles, loops
 from tunebook.extraction.pool import Pool
@@ -81,8 +80,8 @@ def _pool(form: PageFormat, load_model: Callable[[], Loaded], dataset: PageDatas
         return digest(*_asked_in(dataset.records[index]))
 
     # A row that is written for training must ask as the model was asked.
-    prompt = getattr(config, "prompt", None)
-    more = {"prompt": prompt} if prompt != getattr(type(config), "prompt", None) else {}
+    asked = {name: getattr(config, name, None) for name in ("prompt", "system")}
+    more = {name: value for name, value in asked.items() if value != getattr(type(config), name, None)}
     return Pool(records=dataset.records, identify=identify, answer=answer, reader=form.reader(config), more_fields=more)
 
 
@@ -155,7 +154,7 @@ class _Results:
             )
             row["loops"] = row["retried"] or loops(row["prediction"], page.text or "")
             if self._config.images:
-                row |= _place(page.images[0])
+                row |= file_and_page(page.images[0])
             if len(sources.names) > 1:
                 row["source"] = sources.names[sources.numbers[index]]
             if index < SHOWN:
@@ -164,7 +163,3 @@ class _Results:
             self.cut += [row["id"]] * row["reached_cap"]
             yield row
         warn_of_faults(retried, [], self._config)
-
-
-def _place(media: Path | bytes | DocumentPage) -> dict[str, Any]:
-    return {"file": media.file, "page": media.number} if isinstance(media, DocumentPage) else {"file": media, "page": 1}

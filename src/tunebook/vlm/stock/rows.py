@@ -102,6 +102,8 @@ def _from_turns(fields: Fields, takes_pairs: bool) -> Conversation:
 def _from_columns(fields: Fields, takes_pairs: bool) -> Conversation:
     images, prompt, text, rejected = take_page_columns(fields, takes_pairs=takes_pairs)
     asked = Conversation([_question(prompt, len(images))], [("image", image) for image in images])
+    if system := fields.take_text("system"):
+        asked = asked.with_system(system)
 
     def answered(answer: str, **more: Any) -> Conversation:
         return replace(asked, messages=[*asked.messages, says("assistant", answer)], **more)
