@@ -12,7 +12,7 @@ from tunebook.settings.common import ModelSettings
 from tunebook.settings.marks import Affects, flag
 from tunebook.sources.export_record import export_record, short_name
 from tunebook.sources.models import SCALE_KEYS, Source, find_run_folder, find_source
-from tunebook.sources.run_files import CHECKPOINT_FILE, NAMES_KEY, list_checkpoints
+from tunebook.sources.run_files import CHECKPOINT_FILE, NAMES_KEY, SPLITS_KEY, list_checkpoints
 
 
 def plan_export(config: ModelSettings, default_name: str) -> tuple[Source, Path, dict[str, Any]]:
@@ -55,15 +55,18 @@ def plan_export(config: ModelSettings, default_name: str) -> tuple[Source, Path,
 
     args = _record(type(config), source, run)
     for other in others:
-        _require_alike(type(config), source, args, other)
+        own = _record(type(config), other, find_run_folder(other.name) or other.run_folder)
+        _require_alike(type(config), source, args, other, own["settings"])
+        _add_record(type(config), args, own)
     if others:
         args.pop("exported_step", None)
         args[NAMES_KEY]["average"] = [short_name(each.name) for each in (source, *others)]
     return replace(source, others=tuple(others)), destination, args
 
 
-def _require_alike(config_type: type[ModelSettings], first: Source, args: dict[str, Any], other: Source) -> None:
-    own = _record(config_type, other, find_run_folder(other.name) or other.run_folder)["settings"]
+def _require_alike(
+    config_type: type[ModelSettings], first: Source, args: dict[str, Any], other: Source, own: dict[str, Any]
+) -> None:
     differing = [
         flag(name) for name in config_type.affecting(Affects.INPUT) if own.get(name) != args["settings"].get(name)
     ]
@@ -76,6 +79,18 @@ def _require_alike(config_type: type[ModelSettings], first: Source, args: dict[s
         raise InputError(
             f"{first.name} and {other.name} cannot be averaged, since they differ in {', '.join(differing)}"
         )
+
+
+def _add_record(config_type: type[ModelSettings], args: dict[str, Any], other: dict[str, Any]) -> None:
+    """A mean has seen the files of all its members, and has only the settings and splits that they share."""
+    for key, names in other[NAMES_KEY].items():
+        args[NAMES_KEY][key] = [*dict.fromkeys([*args[NAMES_KEY].get(key, ()), *names])]
+    args[SPLITS_KEY] = [split for split in args.get(SPLITS_KEY, ()) if split in other.get(SPLITS_KEY, ())]
+    for name in {*config_type.affecting(Affects.WEIGHTS)} - {
+        *config_type.affecting(Affects.INHERITED | Affects.SCORES)
+    }:
+        if args["settings"].get(name) != other["settings"].get(name):
+            args["settings"][name] = None
 
 
 def _record(config_type: type[ModelSettings], source: Source, run: Path | None) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from tunebook.environment import launched_as_rank
 from tunebook.sources.remote import is_url
 
 MODELSCOPE = "modelscope://"
-SIDE_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.py", "LICENSE*")
+SIDE_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", "LICEN[CS]E*", "NOTICE*")
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")  # the first kind that the model has
 PARALLEL_FILES = 8
 SECONDS_TO_ANSWER = 20

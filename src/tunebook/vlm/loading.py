@@ -60,7 +60,7 @@ def prepare(
 
     patch_model(parts, model, paths)
     if paths.fused:
-        npu_fusion.fuse(model, parts.fusable, config, device)  # after packing, whose attention it replaces
+        npu_fusion.fuse(model, parts.fusable)  # after packing, whose attention it replaces
     if config.recompute:
         recompute_all_but_last(model)
     shard(model, parts.units(model), device, dtype, mesh)

@@ -16,9 +16,9 @@ from tunebook.core.errors import InputError, first_few
 from tunebook.core.tensor_files import TensorFiles
 from tunebook.model.lora import is_lora
 from tunebook.sources.models import Source
-from tunebook.weights.layout import base_tensors, is_stored, match_layout
+from tunebook.weights.layout import base_tensors, check_shapes, is_stored, match_layout
 from tunebook.weights.load import read_pieces
-from tunebook.weights.overlays import Overlay, holders_of
+from tunebook.weights.overlays import Overlay, holders_of, stored_tensors
 
 
 class _Member:
@@ -29,14 +29,30 @@ class _Member:
     @cached_property
     def _base(self) -> tuple[TensorFiles, Any, dict[str, torch.Tensor]]:
         files = TensorFiles.of_model(self.source.folder)
-        return files, match_layout(self._model, files.tensors), base_tensors(self._model)
+        layout = match_layout(self._model, files.tensors)
+        check_shapes(layout, {name: info.shape for name, info in files.tensors.items()}, self.source.name)
+        return files, layout, base_tensors(self._model)
+
+    @cached_property
+    def _first_names(self) -> dict[str, str]:
+        """A tied weight has several names, and may be stored under the first alone."""
+        first = {tensor: name for name, tensor in base_tensors(self._model).items()}
+        return {name: first.get(tensor, name) for name, tensor in stored_tensors(self._model).items()}
+
+    def strays(self) -> set[str]:
+        """What it stores and the model has no place for, such as a further layer."""
+        files, layout, _ = self._base
+        return (
+            files.tensors.keys() - {piece.name for pieces in layout.values() for piece in pieces} - {*self._first_names}
+        )
 
     def lacking(self, names: set[str]) -> list[str]:
         files, layout, _ = self._base
-        return sorted(name for name in names - {*self.holders} if not is_stored(layout[name], files.tensors))
+        names = {self._first_names[name] for name in names - {*self.holders}} - {*self.holders}
+        return sorted(name for name in names if not is_stored(layout[name], files.tensors))
 
     def read(self, name: str) -> torch.Tensor:
-        if name in self.holders:
+        if (name := name if name in self.holders else self._first_names[name]) in self.holders:
             return self.holders[name].read(name).float()
         files, layout, tensors = self._base
         value = torch.empty(tensors[name].shape)
@@ -53,7 +69,7 @@ class Average:
         if not source.tuning and any(other.folder != source.folder for other in source.others):
             self.names |= {name for name, tensor in base_tensors(empty_model).items() if tensor.is_floating_point()}
         for member in self._members:
-            if lacking := member.lacking(self.names):
+            if lacking := member.lacking(self.names) or sorted(member.strays() - self._members[0].strays()):
                 raise InputError(f"{member.source.name} is another model than {source.name}: see {first_few(lacking)}")
 
     def read(self, name: str) -> torch.Tensor:

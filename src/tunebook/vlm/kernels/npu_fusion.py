@@ -36,10 +36,8 @@ def is_wanted(config: LanguageConfig, device: torch.device) -> bool:
     return device.type == DEVICE_TYPE and config.fused_ops and not lacks_them
 
 
-def fuse(model: nn.Module, fusable: Fusable, config: LanguageConfig, device: torch.device) -> None:
-    """Call this after `enable_packing` and before sharding. It does nothing off an NPU, or with --no-fused-ops."""
-    if not is_wanted(config, device):
-        return
+def fuse(model: nn.Module, fusable: Fusable) -> None:
+    """Call this after `enable_packing` and before sharding."""
     obstacles = attach_operators(model, fusable)
     log.info("fused operators: %s", ", ".join(name for name, obstacle in obstacles.items() if not obstacle) or "none")
     for name, obstacle in obstacles.items():

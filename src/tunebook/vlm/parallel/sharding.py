@@ -27,11 +27,8 @@ from tunebook.vlm.parallel.context_parallel import Context
 from tunebook.vlm.parallel.expert_parallel import split_experts
 
 
-def shard(
-    model: Any, units: Sequence[nn.Module], device: torch.device, dtype: torch.dtype, mesh: Mesh | None = None
-) -> None:
+def shard(model: Any, units: Sequence[nn.Module], device: torch.device, dtype: torch.dtype, mesh: Mesh) -> None:
     """Makes `units`, inner ones first, and the root compute in `dtype`, with gradients in fp32."""
-    mesh = mesh or Mesh(ranks.world_size(), ranks.world_size())
     all_experts = find_experts(model)
     mesh.require_possible(all_experts[0].module.num_experts if all_experts else 0)
     if mesh.cpu_offload and device.type == "mps":
