@@ -104,13 +104,14 @@ def speed(data: Path, folder: Path, dtype: str) -> None:
     print(f"TRL's step: {theirs:.1f} s: {theirs / step:.2f}x")
 
 
-def gain(data: Path, folder: Path, start: Path, steps: int) -> None:
+def gain(data: Path, folder: Path, dtype: str, start: Path, steps: int) -> None:
     """On one thread each. Both read the features that `start` has cached, so the time is the decoder's."""
     lines = data / "ocr/manuscripts"
 
     def train(name: str, *flags: object) -> float:
         common = ["--load", start, "--data-path", lines / "train.jsonl", "--global-batch-size", 2, "--cache-vision"]
-        command = [sys.executable, "-m", "tunebook", "any_vlm", *common, *flags, "--save", folder / name]
+        common += ["--dtype", dtype, "--save", folder / name]
+        command = [sys.executable, "-m", "tunebook", "any_vlm", *common, *flags]
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
         subprocess.run([*map(str, command)], env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2])
@@ -133,7 +134,7 @@ def gain(data: Path, folder: Path, start: Path, steps: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["speed", "gain"])
-    parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32", help="for `speed`")
+    parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--start", type=Path, help="for `gain`: a run of the `lora` preset on the manuscript lines")
     parser.add_argument("--steps", type=int, default=30, help="of GRPO, for `gain`")
     parser.add_argument("--keep", type=Path, help="a new folder for the runs")
@@ -149,7 +150,7 @@ def main() -> None:
         if options.task == "speed":
             speed(data, folder, options.dtype)
         else:
-            gain(data, folder, options.start, options.steps)
+            gain(data, folder, options.dtype, options.start, options.steps)
 
 
 if __name__ == "__main__":
