@@ -107,7 +107,7 @@ def test_spellings_of_a_label_are_one_class(petl, bases, tmp_path):
     ("fields", "problem"),
     [
         ({"label": "#N/A"}, "missing value"),
-        ({"label": float("nan")}, "missing value"),
+        ({"label": float("nan")}, "it has no label"),
         ({"label": ["a", "b"]}, "--multi-label"),
         ({"label": "['a', 'b']"}, "--multi-label"),
         ({"label": "b|a"}, "--multi-label"),
