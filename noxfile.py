@@ -132,6 +132,12 @@ def reading(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def fields(session: nox.Session) -> None:
+    """granite-docling learns the fields of real receipts. Arguments go to benchmarks/fields.py."""
+    session.run(sys.executable, "benchmarks/fields.py", *session.posargs)
+
+
+@nox.session(default=False)
 def saving(session: nox.Session) -> None:
     """How long training waits for a checkpoint of 2 GB."""
     session.run(sys.executable, "benchmarks/saving.py")
