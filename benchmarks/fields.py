@@ -51,8 +51,9 @@ class Receipts:
         more = {"random": pool[:LABELS_AT_A_TIME], "doubted": [row for row in pool if json.dumps(row["image"]) in page]}
         assert len(more["doubted"]) == LABELS_AT_A_TIME
         runs = [self.train(name, first + rows, "--no-eval-first") for name, rows in more.items()]
-        for pair in [(start, runs[0]), (start, runs[1]), runs]:
-            tunebook.diff(*pair, save=self.folder / "diff")
+        for one, other in [(start, runs[0]), (start, runs[1]), runs]:
+            scores = tunebook.diff(one, other, save=self.folder / "diff")["scores"]
+            print(f"{one.name} to {other.name}:", scores["field_f1"])
 
 
 def print_doubts(predictions: Sequence[Row]) -> None:

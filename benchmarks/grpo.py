@@ -128,7 +128,8 @@ def gain(data: Path, folder: Path, dtype: str, start: Path, steps: int) -> None:
         train(name, *flags, "--eval-data-path", lines / "test.jsonl")
     print(f"CPU seconds: {seconds}; supervised steps: {supervised[1]}", flush=True)
     for first, second in [(start, folder / "grpo"), (start, folder / "sft"), (folder / "sft", folder / "grpo")]:
-        tunebook.diff(first, second, save=folder / "diff")
+        scores = tunebook.diff(first, second, save=folder / "diff")["scores"]
+        print(f"{first.name} to {second.name}:", {name: scores[name] for name in ("cer", "median_cer", "loop_rate")})
 
 
 def main() -> None:
