@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tunebook
-from material import Row, inputs_folder, read_rows, real_data, write_rows
+from material import Row, inputs_folder, read_rows, required_data, write_rows
 from reading import MODEL
 
 LABELS_AT_A_TIME = 20
@@ -72,8 +72,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--keep", type=Path, help="a folder for the runs")
     options = parser.parse_args()
-    if not (data := real_data()):
-        raise SystemExit("this benchmark needs the real data in $TUNEBOOK_TEST_DATA")
+    data = required_data()
     with inputs_folder(options.keep, "fields") as folder:
         receipts = Receipts(data / "ocr/sroie", folder, options.dtype)
         receipts.tune_on_all()

@@ -22,7 +22,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import tunebook
-from material import real_data, write_rows
+from material import required_data, write_rows
 from reading import MODEL
 from tunebook.cli.parse import as_flags
 from tunebook.recipes.any_vlm.__main__ import main as run_recipe
@@ -140,8 +140,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30, help="of GRPO, for `gain`")
     parser.add_argument("--keep", type=Path, help="a new folder for the runs")
     options = parser.parse_args()
-    if not (data := real_data()):
-        raise SystemExit("this benchmark needs the real data in $TUNEBOOK_TEST_DATA")
+    data = required_data()
     if options.task == "gain" and not options.start:
         parser.error("gain needs --start")
     with tempfile.TemporaryDirectory() as temporary:

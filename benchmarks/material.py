@@ -23,6 +23,12 @@ def real_data() -> Path | None:
     return Path(name).resolve() if (name := os.environ.get("TUNEBOOK_TEST_DATA")) else None
 
 
+def required_data() -> Path:
+    if not (root := real_data()):
+        raise SystemExit("this benchmark needs the real data in $TUNEBOOK_TEST_DATA")
+    return root
+
+
 @contextmanager
 def inputs_folder(kept: Path | None, workload: str) -> Iterator[Path]:
     """A temporary folder, or the one to keep. That must be empty or this workload's, since files get overwritten."""

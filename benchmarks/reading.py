@@ -17,7 +17,7 @@ import urllib3
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForImageTextToText
 
-from material import inputs_folder, read_rows, real_data, write_rows
+from material import inputs_folder, read_rows, required_data, write_rows
 from tunebook import track
 from tunebook.documents import loops
 from tunebook.recipes.any_vlm.config import Config
@@ -95,8 +95,7 @@ def with_llama_cpp(url: str, pages: EncodedPages, lengths: dict[int, int], at_on
 
 
 def page_files() -> list[Path]:
-    if not (root := real_data()):
-        raise SystemExit("this benchmark needs the real data in $TUNEBOOK_TEST_DATA")
+    root = required_data()
     receipts = [root / "ocr/sroie" / row["image"] for row in read_rows(root / "ocr/sroie/pages_test.jsonl")]
     return [*sorted((root / "ocr/pdf_pages/pdfs").iterdir()), *receipts]
 

@@ -16,9 +16,8 @@ def judge_of(records: Selection[Conversation], config: Config, chat: Chat) -> Ju
         if not (conversation.has_answer and conversation.messages[last_answer(conversation)].get("tool_calls")):
             return reference_of(conversation)
         tokens = text_tokens(chat, with_boxes_written(conversation))  # Only the template knows how calls are written.
-        return split_reasoning(chat.encoder.decode(tokens.ids[tokens.answers[-1].start : tokens.answers[-1].stop - 1]))[
-            1
-        ]
+        answer = tokens.answers[-1]
+        return split_reasoning(chat.encoder.decode(tokens.ids[answer.start : answer.stop - 1]))[1]
 
     return Judge(records, config, with_calls, _split_markup, str.casefold if config.fold_case else str)
 
