@@ -13,6 +13,8 @@ RECIPES = sorted(script.parent.name for script in ROOT.glob("recipes/*/run.sh"))
 TEST_FOLDERS = [
     f"tests/{name}" for name in ("core", *RECIPES, "npu", "safety", "release") if (ROOT / "tests" / name).is_dir()
 ]
+# By file, since other files import servers and codecs that a borrowed host may lack.
+ACCELERATOR_TESTS = [str(path) for path in sorted(ROOT.glob("tests/*/test_*.py")) if "accelerator" in path.read_text()]
 VERSIONS = {
     "oldest": ["torch==2.9.0", "torchvision==0.24.0", "transformers==5.27.0"],  # the floors in pyproject.toml
     "ascend": ["-c", "constraints/ascend.txt", "-c", "constraints/libraries.txt"],  # without torch-npu itself
@@ -82,7 +84,7 @@ def soak(session: nox.Session) -> None:
 @nox.session(default=False)
 def accelerator(session: nox.Session) -> None:
     """Only the tests that need an NPU or a GPU. The default sessions run them too, wherever there is one."""
-    session.run(sys.executable, "-m", "pytest", *TEST_FOLDERS, "-m", "accelerator", *session.posargs)
+    session.run(sys.executable, "-m", "pytest", *ACCELERATOR_TESTS, "-m", "accelerator", *session.posargs)
 
 
 @nox.session(default=False)
@@ -91,7 +93,7 @@ def gpu(session: nox.Session) -> None:
     session.env.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0", PYTHONUNBUFFERED="1")
     if "--rehearse" not in session.posargs:
         session.run(sys.executable, "-c", "import sys, torch; torch.cuda.is_available() or sys.exit('there is no GPU')")
-    tests = [*TEST_FOLDERS, "-m", "accelerator", "-n", "auto", "--maxprocesses", "4"]
+    tests = [*ACCELERATOR_TESTS, "-m", "accelerator", "-n", "auto", "--maxprocesses", "8"]
     comparison = ["ocr-real", "--device", "cuda", "--only", "tunebook", "trainer", "trainer-tuned"]
     try:
         session.run(sys.executable, "-m", "pytest", *tests, env={"OMP_NUM_THREADS": "1"})
