@@ -83,7 +83,7 @@ def soak(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def accelerator(session: nox.Session) -> None:
-    """Only the tests that need an NPU or a GPU. The default sessions run them too, wherever there is one."""
+    """The tests that need an NPU or a GPU. The other sessions hide the GPUs."""
     session.run(sys.executable, "-m", "pytest", *ACCELERATOR_TESTS, "-m", "accelerator", *session.posargs)
 
 

@@ -59,5 +59,7 @@ def activate_device(device: torch.device) -> None:
         nvidia.require_kernels(device)
         # It plans anew for each length that it meets, which takes hundreds of times as long as the attention itself.
         torch.backends.cuda.enable_cudnn_sdp(False)
+        # torch says this of a backward pass that starts with a product, and mends it by itself.
+        warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA context")
     if device.type == "npu":
         ascend.configure()

@@ -10,6 +10,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    # The other tests compare with a CPU's bits, and fork their ranks, which fails once CUDA has started.
+    if config.option.markexpr != "accelerator":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session", autouse=True)
 def isolated_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -49,7 +55,16 @@ def accelerator():
 
     for kind in filter(device_count, ("npu", "cuda")):
         return kind
-    pytest.skip("there is no NPU or GPU")
+    pytest.skip("this needs an NPU, or a GPU and `-m accelerator`")
+
+
+@pytest.fixture(params=["cpu", pytest.param("accelerator", marks=pytest.mark.accelerator)])
+def cpu_or_accelerator(request, monkeypatch):
+    """Flags for a run that is to agree with the stock model on a CPU."""
+    if request.param == "cpu":
+        return []
+    monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)
+    return ["--device", f"{request.getfixturevalue('accelerator')}:0", "--dtype", "fp32"]
 
 
 def pytest_collection_finish():

@@ -187,7 +187,7 @@ def assert_same_gradients(model, reference):
         found, expected = (
             torch.zeros_like(w) if w.grad is None else w.grad for w in (model.get_parameter(name), weight)
         )
-        torch.testing.assert_close(found, expected, atol=1e-5, rtol=0, msg=lambda text, name=name: f"{name}: {text}")
+        torch.testing.assert_close({name: found.cpu()}, {name: expected.cpu()}, atol=1e-5, rtol=0)
 
 
 def figures(folder, *, intervals=True):

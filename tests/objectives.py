@@ -34,7 +34,7 @@ def first_gradients():
 
     def note_and_update(step, *arguments):
         weights = () if found else step.model.named_parameters()
-        found.update({name: weight.grad.clone() for name, weight in weights if weight.grad is not None})
+        found.update({name: weight.grad.to("cpu", copy=True) for name, weight in weights if weight.grad is not None})
         update(step, *arguments)
 
     with mock.patch.object(TrainStep, "_update", note_and_update):

@@ -34,7 +34,9 @@ def stock_answers(model, processor, chats, **options):
     return [families.answer(model, processor, row, chats.parent, **options) for row in read_lines(chats)]
 
 
-def test_loss_gradients_and_greedy_tokens_are_the_stock_models(vlm, name, model, job, chats, tmp_path, monkeypatch):
+def test_loss_gradients_and_greedy_tokens_are_the_stock_models(
+    vlm, name, model, job, chats, tmp_path, monkeypatch, cpu_or_accelerator
+):
     stock, processor = families.load(model)
     sums = [
         families.summed_loss(families.FAMILIES[name], stock, processor, row, chats.parent) for row in read_lines(chats)
@@ -50,7 +52,7 @@ def test_loss_gradients_and_greedy_tokens_are_the_stock_models(vlm, name, model,
 
     monkeypatch.setattr(TrainStep, "_accumulate", beside_stock)
     flags = ["--load", model, "--train-iters", 1, "--eval-data-path", chats, "--eval-first"]
-    printed = vlm(job, flags, EVERYTHING, "--save", tmp_path)
+    printed = vlm(job, flags, EVERYTHING, cpu_or_accelerator, "--save", tmp_path)
     assert steps(tmp_path) == pytest.approx([expected.item()], abs=1e-5)
     assert predictions(tmp_path / "before-training") == stock_answers(stock, processor, chats, max_new_tokens=6)
     assert len({*predictions(tmp_path / "before-training")}) > 1

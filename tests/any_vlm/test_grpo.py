@@ -32,13 +32,13 @@ def scorer(folder, body):
 
 
 @pytest.mark.parametrize(("name", "beta"), [("idefics3", 0.5), ("qwen3_vl", 0), ("gemma3", 0.5)])
-def test_the_gradient_of_a_later_step_is_that_of_stock_models(vlm, rl, chats, tmp_path, name, beta):
+def test_the_gradient_of_a_later_step_is_that_of_stock_models(vlm, rl, chats, tmp_path, name, beta, cpu_or_accelerator):
     base = families.write_family(name, tmp_path / "base")
     flags = [*rl, *EVERYTHING, "--load", base, "--beta", beta, "--temperature", 0.8, "--save", tmp_path / "run"]
     vlm(flags, "--recompute", "--stop-at-step", 1)
     vlm("export", "--load", tmp_path / "run", "--save", tmp_path / "policy")
     with first_gradients() as gradients, first_groups() as groups:
-        vlm(flags, "--recompute")
+        vlm(flags, "--recompute", cpu_or_accelerator)
     (policy, processor), (reference, _) = families.load(tmp_path / "policy"), families.load(base)
     prompts = prompts_for(processor, chats)
     assert_gradients(gradients, grpo_loss(groups, prompts, policy, reference, beta=beta, temperature=0.8), policy)

@@ -10,12 +10,12 @@ from tests.objectives import assert_gradients, first_gradients, first_groups, gr
 from tunebook.model.experts import to_file_layout
 
 
-def test_the_gradient_of_the_experts_adapters_is_that_of_peft(ocr, job, base, pages, tmp_path):
+def test_the_gradient_of_the_experts_adapters_is_that_of_peft(ocr, job, base, pages, tmp_path, cpu_or_accelerator):
     flags = [*job, *grpo_flags(rows := read_lines(pages), pages.parent), "--lora-rank", 2, "--lr", 1e-2, "--beta", 1]
     ocr(flags, "--stop-at-step", 3, "--save", tmp_path / "run")
     ocr("export", "--load", tmp_path / "run", "--save", tmp_path / "policy")
     with first_gradients() as gradients, first_groups() as groups:
-        ocr(flags, "--save", tmp_path / "run")
+        ocr(flags, cpu_or_accelerator, "--save", tmp_path / "run")
 
     policy = PeftModel.from_pretrained(stock_model(base), tmp_path / "policy", is_trainable=True).base_model.model
     processor = AutoProcessor.from_pretrained(base)

@@ -46,12 +46,14 @@ def stock_scores(model, base, pairs):
 
 
 @pytest.mark.parametrize("objective", ["dpo", "simpo"])
-def test_every_gradient_of_a_later_step_is_that_of_two_stock_models(ocr, paired, base, pairs, tmp_path, objective):
+def test_every_gradient_of_a_later_step_is_that_of_two_stock_models(
+    ocr, paired, base, pairs, tmp_path, objective, cpu_or_accelerator
+):
     flags = [*paired, *DPO, "--objective", objective, "--save", tmp_path / "run"]
     ocr(flags, "--stop-at-step", 3)
     ocr("export", "--load", tmp_path / "run", "--save", tmp_path / "policy")
     with first_gradients() as gradients:
-        ocr(flags)
+        ocr(flags, cpu_or_accelerator)
 
     policy = stock_model(tmp_path / "policy")
     with torch.no_grad():

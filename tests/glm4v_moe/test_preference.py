@@ -61,12 +61,14 @@ def test_the_first_margin_is_zero(runs, name):
 
 
 @pytest.mark.parametrize("objective", ["dpo", "simpo"])
-def test_every_gradient_of_a_later_step_is_that_of_two_stock_models(glm, paired, base, pairs, tmp_path, objective):
+def test_every_gradient_of_a_later_step_is_that_of_two_stock_models(
+    glm, paired, base, pairs, tmp_path, objective, cpu_or_accelerator
+):
     flags = [*paired, *(DPO if objective == "dpo" else SIMPO), "--no-freeze-vision-encoder", "--save", tmp_path / "run"]
     glm(flags, "--stop-at-step", 3)
     glm("export", "--load", tmp_path / "run", "--save", tmp_path / "policy")
     with first_gradients() as gradients:
-        glm(flags)
+        glm(flags, cpu_or_accelerator)
 
     policy = stock_model(tmp_path / "policy")
     scores = stock_scores(policy, base, pairs, slice(4))

@@ -159,10 +159,11 @@ def test_what_cannot_work_is_refused(glm, job, base, runs, tmp_path, monkeypatch
     assert "pip install bitsandbytes" in glm.refuses(job, QLORA, "--save", tmp_path / "bare")
 
 
-def test_an_accelerator_follows_the_cpu_in_4_bits(glm, job, runs, accelerator, tmp_path):
+def test_an_accelerator_follows_the_cpu_in_4_bits(glm, job, dequantised, accelerator, tmp_path):
+    glm(job, "--load", dequantised, "--lora-rank", 3, "--save", tmp_path / "plain")
     for dtype, tolerance in (("fp32", 2e-3), ("bf16", 0.1)):
         glm(job, QLORA, "--device", f"{accelerator}:0", "--dtype", dtype, "--save", tmp_path / dtype)
-        assert_same_training(tmp_path / dtype, runs / "plain", tolerance)
+        assert_same_training(tmp_path / dtype, tmp_path / "plain", tolerance)
 
 
 UNTRAINABLE = {

@@ -1,7 +1,6 @@
 import pytest
 
 from tests.helpers import Recipe, write_six_rows
-from tests.store import serving_s3
 
 OWN_FLAGS = {
     "glm4v_moe": ["--max-new-tokens", 3],
@@ -51,6 +50,8 @@ def glm(jobs):
 
 @pytest.fixture
 def store(monkeypatch, tmp_path):
+    from tests.store import serving_s3
+
     with serving_s3(monkeypatch, tmp_path) as store:
         store.url = f"s3://{store.bucket}/out"
         yield store

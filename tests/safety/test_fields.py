@@ -84,6 +84,14 @@ def test_even_an_untrained_model_fills_the_sheet_and_the_review_page(name, folde
     )
 
 
+def test_an_accelerator_reads_the_same_fields(run, folder, accelerator):
+    expected = tunebook.load(run, device="cpu").predict(folder / "1.png")
+    for dtype, tolerance in (("fp32", 2e-3), ("bf16", 0.1)):
+        found = tunebook.load(run, device=f"{accelerator}:0", dtype=dtype).predict(folder / "1.png")
+        assert found["values"] == expected["values"]
+        assert found["confidences"] == pytest.approx(expected["confidences"], abs=tolerance)
+
+
 def test_the_datas_schema_holds_in_python_and_in_grpo(run, folder, tmp_path):
     schema = json.loads(read_json(run / "export/args.json")["settings"]["schema"])
     assert schema["properties"] == {"paid": {"type": "boolean"}, "shop": {"type": "string"}}
