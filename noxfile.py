@@ -94,7 +94,7 @@ def gpu(session: nox.Session) -> None:
     if "--rehearse" not in session.posargs:
         session.run(sys.executable, "-c", "import sys, torch; torch.cuda.is_available() or sys.exit('there is no GPU')")
     tests = [*ACCELERATOR_TESTS, "-m", "accelerator", "-n", "auto", "--maxprocesses", "8"]
-    comparison = ["ocr-real", "--device", "cuda", "--only", "tunebook", "trainer", "trainer-tuned"]
+    comparison = ["ocr-real", "--device", "cuda"]
     try:
         session.run(sys.executable, "-m", "pytest", *tests, env={"OMP_NUM_THREADS": "1"})
     finally:  # A failed test should not cost a second turn on the GPU.

@@ -34,7 +34,8 @@ SWIFT = "ms-swift==4.6.0"
 SWIFT_ENVIRONMENT = Path(__file__).resolve().parent.parent / ".nox/ms-swift"
 LOSS_TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2}  # relative, at every step
 NORM_TOLERANCES = {"fp32": 1e-3, "bf16": 2e-1}  # wider, since rounding sends a few tokens to other experts
-CONTENDERS = ("tunebook", "trainer", "trainer-tuned", "ms-swift")
+CONTENDERS = ("tunebook", "tunebook-tuned", "trainer-tuned", "trainer", "ms-swift")
+ONE_PASS = Variant(flags=("--no-recompute", "--micro-batch-tokens", "16384"))  # The presets are for small devices.
 REHEARSED_STEPS = 3
 PEAK_SHAPES = (2048, 2048), (4096, 768)  # the rows, and the side of the weight
 
@@ -98,11 +99,11 @@ def contenders(ours: Job, workload: Workload, options: argparse.Namespace) -> di
         default, tuned = (replace(variant, trainer_config={}) for variant in (default, tuned))
     # Its first epoch is the one to compare, and a job of one step would start no loader worker.
     twice = replace(ours, steps=2 * ours.steps, flags=(*ours.flags, "--num-workers", "0"))
-    jobs = {
-        "tunebook": twice if workload.second_epoch else ours,
-        "trainer": replace(ours, script="with_trainer.py", variant=default),
-        "trainer-tuned": replace(ours, script="with_trainer.py", variant=tuned),
-    }
+    jobs = {"tunebook": twice if workload.second_epoch else ours}
+    if workload.on_accelerator and workload.real_size:
+        jobs["tunebook-tuned"] = replace(ours, variant=ONE_PASS)
+    jobs["trainer-tuned"] = replace(ours, script="with_trainer.py", variant=tuned)
+    jobs["trainer"] = replace(ours, script="with_trainer.py", variant=default)
     if workload.recipe == "glm4v_moe" and options.swift and "ms-swift" in options.only:
         jobs["ms-swift"] = replace(ours, script="with_swift.py", python=swift_python())
     return jobs
