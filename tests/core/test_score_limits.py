@@ -123,7 +123,7 @@ def a_diff_of_many_equal_samples():
         rows = [{"id": n, "prediction": "a", "reference": "b"} for n in range(count)]
         folder.mkdir()
         Evaluation({"top1": 10 * right}, rows, measures=measures, subjects=subjects).write(folder)
-    diff(*folders, Path("diff"))
+    diff(folders, Path("diff"))
     assert '"b_is": "better"' in Path("diff/diff.json").read_text()
 
 

@@ -42,7 +42,7 @@ def test_documents_become_markdown_and_the_gain_is_clear(ocr, demo, tmp_path):
         "fax.md": "8080\n\n31415\n",
         "photo.md": "27182\n",
     }
-    diff(demo, None, tmp_path)
+    diff([demo], tmp_path)
     assert read_json(tmp_path / "diff.json")["scores"]["cer"]["interval"][1] < 0
 
 

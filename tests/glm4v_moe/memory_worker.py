@@ -48,7 +48,7 @@ def measure(base, folder, warm_up):
     step = TrainStep(model, build_optimizer(model, config, torch.float32), config, 1, torch.float32)
     with measuring(f"{warm_up}save", baseline):
         checkpoints = Checkpoints(folder, step, {"base": base, "tuning": None}, owner=ranks.is_main())
-        checkpoints.write(checkpoints.snapshot(1))
+        checkpoints.write(checkpoints.snapshot(1, to_host=False))
     with measuring(f"{warm_up}export", baseline):
         export(Tuned.in_memory(model), None, source, folder / "export", config, {})
     peaks["share"] = sum(local_part(weight).nbytes for weight in model.parameters())

@@ -205,10 +205,10 @@ def test_the_hours_follow_from_the_work_and_the_stated_speeds(plan, job, chats):
     flags += ["--device", "cuda"]
     uncached = plan(flags, "--peak-tflops", 1e-3, "--no-cache-vision")
     at_peak = 100 * uncached["per_step"]["flops"] / 1e9 / 3600
-    assert [uncached["hours"][end] for end in ("least", "most")] == pytest.approx([at_peak / 0.4, at_peak / 0.15])
+    assert [uncached["hours"][end] for end in ("least", "most")] == pytest.approx([at_peak / 0.4, at_peak / 0.05])
     assert uncached["hours"]["assumed"][:2] == [
         "100 steps like the first",
-        "15% to 40% of 0.001 TFLOP/s a device, as --peak-tflops says",
+        "5% to 40% of 0.001 TFLOP/s a device, as --peak-tflops says",
     ]
     cached = plan(flags, "--peak-tflops", 1e-3)["hours"]
     assert cached["most"] < uncached["hours"]["most"] and "first epoch only" in cached["assumed"][2]

@@ -20,7 +20,7 @@ from tunebook.training.run import interval_for_choice
 from tunebook.vlm.planning.planner import Devices
 
 A100_TFLOPS = {2: 312.0, 4: 19.5}  # by the bytes of a value
-SHARES_OF_PEAK, SHARES_OF_PEAK_ON_CPU = np.array([0.4, 0.15]), np.array([0.9, 0.45])
+SHARES_OF_PEAK, SHARES_OF_PEAK_ON_CPU = np.array([0.4, 0.05]), np.array([0.9, 0.45])
 GB_PER_S_IN_NODE, GB_PER_S_BETWEEN_NODES, GB_PER_S_OF_HOST_MEMORY = np.array([[200, 20], [25, 5], [40, 15]])
 MS_PER_LAYER = np.array([0.5, 3])  # for a generated token, which waits for the host's launches
 ANSWER_LENGTHS = np.array([1, 3])  # over the references' mean. A batch lasts as long as its longest answer.
