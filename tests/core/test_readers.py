@@ -16,6 +16,7 @@ from tunebook import RunConfig
 from tunebook.conversations.reading import parse_conversation
 from tunebook.core.errors import BadRow, InputError
 from tunebook.data import Reader, image_rows, images, open_inputs
+from tunebook.data.finding import find_media
 from tunebook.data.formats import json_csv as formats
 from tunebook.data.rows import open_rows
 
@@ -183,7 +184,7 @@ def test_tool_calls_in_any_form(tmp_path):
 
 def test_a_remote_image_is_refused(tmp_path):
     with pytest.raises(BadRow, match="is remote"):
-        images.find_media("http://127.0.0.1:1/a.png", tmp_path)
+        find_media("http://127.0.0.1:1/a.png", tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.core.errors import InputError
-from tunebook.data.images import find_media, is_document, pages_of
+from tunebook.data.finding import find_media
 from tunebook.data.in_memory import images_given, plain, table_rows
+from tunebook.data.media import is_document, pages_of
 from tunebook.data.rows import Row
 
 

@@ -9,7 +9,8 @@ from tunebook.conversations.options import Settings, View, take_settings
 from tunebook.conversations.values import Message, as_list, from_json, take_filled
 from tunebook.core.errors import BadRow
 from tunebook.data.fields import Fields
-from tunebook.data.images import Media, find_media, is_image, is_stray, with_page
+from tunebook.data.finding import find_media, with_page
+from tunebook.data.media import Media, is_image, is_stray
 
 KINDS = ("image", "video")
 MARKER = re.compile(r"<(image|video)>")

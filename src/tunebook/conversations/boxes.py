@@ -8,7 +8,8 @@ from tunebook.conversations.values import Message, as_list, as_number, from_json
 from tunebook.core.errors import BadRow
 from tunebook.data.fields import Fields
 from tunebook.data.formats.pdf_tiff import first_bytes, is_pdf
-from tunebook.data.images import Media, file_of, image_size
+from tunebook.data.images import image_size
+from tunebook.data.media import Media, file_of
 from tunebook.data.rows import as_text
 
 NAME_MARKER, BOX_MARKER = "<ref-object>", "<bbox>"

@@ -6,7 +6,7 @@ from typing import Any
 from tunebook.conversations.values import Message, as_number, as_switch, from_json, is_blank, refuse, take_filled
 from tunebook.core.errors import BadRow
 from tunebook.data.fields import Fields
-from tunebook.data.images import Media
+from tunebook.data.media import Media
 
 Settings = dict[str, Any]
 Names = dict[str, tuple[str, ...]]

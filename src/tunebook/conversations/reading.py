@@ -27,7 +27,7 @@ from tunebook.conversations.values import Message, as_list, from_json, map_texts
 from tunebook.core.errors import BadRow
 from tunebook.data.fields import Fields, LeftOut
 from tunebook.data.formats.json_csv import lower_keys
-from tunebook.data.images import Media
+from tunebook.data.media import Media
 from tunebook.data.rows import Row
 
 

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from tunebook.core.errors import BadRow, InputError
-from tunebook.data.images import Media, load_image
+from tunebook.data.images import load_image
+from tunebook.data.media import Media
 
 MAX_FRAME_PIXELS = 150_000_000
 MOST_DRIFT = 0.1  # In seconds. While frames keep this close to an even rate, they are simply counted.

@@ -7,7 +7,7 @@ from typing import Any
 from tunebook.conversations.answers import last_answer, split_reasoning
 from tunebook.conversations.options import View
 from tunebook.conversations.reading import Conversation
-from tunebook.data.images import Media
+from tunebook.data.media import Media
 from tunebook.data.rows import Row
 
 CHARACTERS_PAST_REFERENCE = 200  # that are kept of an answer that does not stop

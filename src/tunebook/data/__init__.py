@@ -9,24 +9,15 @@ if TYPE_CHECKING:
     from tunebook.data.check import SUPERVISED_MARKS, check_records, collecting
     from tunebook.data.feature_cache import FeatureCache
     from tunebook.data.fields import Fields, LeftOut, TooLong
+    from tunebook.data.finding import find_media
     from tunebook.data.formats.arrow import arrow_files
     from tunebook.data.formats.json_csv import lower_keys
     from tunebook.data.formats.pdf_tiff import DocumentPage
     from tunebook.data.formats.text import read_text
     from tunebook.data.holdout import choose_validation
-    from tunebook.data.images import (
-        Media,
-        files_under,
-        find_media,
-        image_size,
-        is_document,
-        is_image,
-        is_stray,
-        load_image,
-        media_digest,
-        pages_of,
-    )
+    from tunebook.data.images import image_size, load_image
     from tunebook.data.in_memory import images_given, table_rows
+    from tunebook.data.media import Media, files_under, is_document, is_image, is_stray, media_digest, pages_of
     from tunebook.data.opening import open_evaluation, open_inputs, open_training
     from tunebook.data.pinned_rows import PinnedRows
     from tunebook.data.reader import GroupName, Reader

@@ -13,7 +13,8 @@ import numpy as np
 from tunebook.console import USERS_TEXT, track
 from tunebook.core.errors import BadRow, InputError, first_few, log
 from tunebook.data.dataset import Dataset
-from tunebook.data.images import Media, load_image, media_digest
+from tunebook.data.images import load_image
+from tunebook.data.media import Media, media_digest
 from tunebook.data.samples import S, log_shrinking
 from tunebook.data.selection import Selection
 from tunebook.settings.common import DataSettings

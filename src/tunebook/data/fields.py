@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from tunebook.core.errors import BadRow
+from tunebook.data.finding import require_one_page, with_page
 from tunebook.data.formats.json_csv import column_name, lower_keys
-from tunebook.data.images import Media, require_one_page, with_page
+from tunebook.data.media import Media
 from tunebook.data.rows import as_text
 from tunebook.settings.common import DataSettings
 

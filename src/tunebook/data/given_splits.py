@@ -14,8 +14,8 @@ from tunebook.data.bad_rows import apply_policy
 from tunebook.data.fields import Naming
 from tunebook.data.formats.compressed import plain_name, unpacked
 from tunebook.data.formats.hub import data_set_parts
-from tunebook.data.images import files_under, is_image
 from tunebook.data.in_memory import is_table_file
+from tunebook.data.media import files_under, is_image
 from tunebook.data.pinned_rows import PinnedRows
 from tunebook.data.reader import Reader
 from tunebook.data.rows import Rows, Unlabelled, open_rows

@@ -17,7 +17,8 @@ from PIL import Image
 
 from tunebook.cache import cache_folder, cached_folder
 from tunebook.core.errors import BadRow, InputError
-from tunebook.data.images import files_under, find_media, is_image
+from tunebook.data.finding import find_media
+from tunebook.data.media import files_under, is_image
 
 TABLES, TABLE_FILE = "tables", "rows.jsonl"  # in the cache
 IMAGE_COLUMNS = ("image", "img", "image_path", "path", "file", "file_name", "filename")

@@ -18,7 +18,8 @@ from tunebook.console import track
 from tunebook.core.errors import BadRow
 from tunebook.core.files import digest, file_digest, new_file
 from tunebook.data.formats.pdf_tiff import DocumentPage, as_stream
-from tunebook.data.images import MAX_PIXELS, Media, load_image, media_digest
+from tunebook.data.images import MAX_PIXELS, load_image
+from tunebook.data.media import Media, media_digest
 from tunebook.data.selection import Selection
 from tunebook.data.survey import HAS_IMAGES
 from tunebook.hardware import ranks

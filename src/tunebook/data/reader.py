@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from tunebook.data.fields import Fields
-from tunebook.data.images import Media
+from tunebook.data.media import Media
 from tunebook.data.rows import Rows
 from tunebook.data.splits import Part
 

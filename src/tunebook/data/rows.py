@@ -25,7 +25,7 @@ from tunebook.data.formats.compressed import plain_name, unpacked
 from tunebook.data.formats.json_text import as_json
 from tunebook.data.formats.text import ADVICE, is_default, line_as_text, open_bytes, stream_text
 from tunebook.data.formats.workbooks import file_and_sheets, read_workbook
-from tunebook.data.images import files_under, is_image
+from tunebook.data.media import files_under, is_image
 from tunebook.data.watch import Watch
 
 Row = dict[str, Any]

@@ -13,7 +13,8 @@ import numpy as np
 from tunebook.core.errors import BadRow, first_few, log
 from tunebook.core.files import digest
 from tunebook.data.fields import Fields, Naming
-from tunebook.data.images import Media, allowing_missing_media, file_of
+from tunebook.data.finding import allowing_missing_media
+from tunebook.data.media import Media, file_of
 from tunebook.data.pinned_rows import PinnedRows
 from tunebook.data.reader import Reader
 from tunebook.data.rows import Rows

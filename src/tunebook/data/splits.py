@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tunebook.core.errors import InputError, first_few, log
 from tunebook.data.formats.compressed import plain_name
-from tunebook.data.images import files_under, is_image, is_stray
+from tunebook.data.media import files_under, is_image, is_stray
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 KNOWN = (TRAIN, VALIDATION, TEST, SKIP := "skip")

@@ -20,8 +20,9 @@ from tunebook.console import track
 from tunebook.core.errors import BadRow
 from tunebook.core.files import digest, new_file
 from tunebook.data.fields import Fields, LeftOut, TooLong
+from tunebook.data.finding import MissingMedia, noting_media_files
 from tunebook.data.formats.pdf_tiff import DocumentPage
-from tunebook.data.images import Media, MissingMedia, file_of, media_digest, noting_media_files
+from tunebook.data.media import Media, file_of, media_digest
 from tunebook.data.reader import GroupName, Reader
 from tunebook.data.rows import Rows, as_text
 from tunebook.data.splits import TEST, VALIDATION, split_of

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tunebook.core.errors import log
-from tunebook.data.images import Media, file_of, media_digest
+from tunebook.data.media import Media, file_of, media_digest
 from tunebook.data.near_duplicates import group_images
 from tunebook.data.selection import Selection
 from tunebook.data.survey import HAS_IMAGES, content_key, input_key

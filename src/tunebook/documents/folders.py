@@ -12,7 +12,7 @@ from tunebook.core.files import digest
 from tunebook.data.fields import LeftOut
 from tunebook.data.formats.pdf_tiff import DocumentPage
 from tunebook.data.formats.text import read_text
-from tunebook.data.images import files_under, is_image, pages_of
+from tunebook.data.media import files_under, is_image, pages_of
 from tunebook.data.rows import Row, Rows, Unlabelled, image_rows
 from tunebook.data.splits import split_of
 from tunebook.documents.formats.xml_files import read_layout

@@ -12,7 +12,7 @@ from typing import Any
 from tunebook.core.errors import InputError, first_few
 from tunebook.core.files import digest, require_inside, write_text
 from tunebook.data.formats.pdf_tiff import DocumentPage
-from tunebook.data.images import media_digest
+from tunebook.data.media import media_digest
 from tunebook.data.selection import Selection
 from tunebook.documents.pairing import absolute
 from tunebook.journal import Journal

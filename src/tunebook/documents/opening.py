@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tunebook.core.errors import InputError, first_few, log
 from tunebook.data.formats.arrow import arrow_files
-from tunebook.data.images import is_image, is_stray
+from tunebook.data.media import is_image, is_stray
 from tunebook.data.rows import Rows
 from tunebook.data.splits import Part, split_of
 from tunebook.documents.folders import COMPANIONS, Folder

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-from tunebook.data.images import files_under, is_image, is_stray
+from tunebook.data.media import files_under, is_image, is_stray
 from tunebook.data.splits import split_of
 
 TEXT_SUFFIXES = (".gt.txt", ".txt", ".md")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from tunebook.data.images import Media
+from tunebook.data.media import Media
 
 # A stretch of text, and its mark: "right", "wrong" or "".
 Stretch = tuple[str, str]

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from tunebook.core.errors import BadRow
 from tunebook.core.files import digest
+from tunebook.data.finding import find_media
 from tunebook.data.formats.pdf_tiff import DocumentPage
-from tunebook.data.images import Media, file_of, find_media, media_digest
+from tunebook.data.media import Media, file_of, media_digest
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tunebook.core.errors import InputError, log
 from tunebook.core.files import json_line
 from tunebook.data.earlier_runs import rows_held_out_before, seen_rows
 from tunebook.data.formats.pdf_tiff import DocumentPage
-from tunebook.data.images import Media, file_of, media_digest
+from tunebook.data.media import Media, file_of, media_digest
 from tunebook.data.near_duplicates import find_groups
 from tunebook.data.opening import open_evaluation
 from tunebook.data.reader import Reader

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from tunebook.core.files import digest
-from tunebook.data.images import Media
+from tunebook.data.media import Media
 from tunebook.data.rows import Row
 from tunebook.evaluation.pages.render import render
 from tunebook.extraction.confidence import least_confidence

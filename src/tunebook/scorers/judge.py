@@ -12,7 +12,7 @@ from tunebook.console import format_table
 from tunebook.conversations.answers import is_still_thinking
 from tunebook.core.errors import InputError, log
 from tunebook.data.fields import Fields
-from tunebook.data.images import file_of
+from tunebook.data.media import file_of
 from tunebook.data.rows import Row
 from tunebook.data.selection import Selection
 from tunebook.documents.layout import FINDINGS

@@ -17,7 +17,7 @@ from tunebook.console import printable
 from tunebook.core.errors import InputError, log
 from tunebook.core.files import make_output_folder, require_inside
 from tunebook.core.model_files import ARGS_FILE, TEMPLATES_FOLDER
-from tunebook.data.images import is_stray
+from tunebook.data.media import is_stray
 from tunebook.hardware import ranks
 from tunebook.settings.common import Tracker
 from tunebook.sources.run_files import BASES_FOLDER, BEFORE_FOLDER, read_settings

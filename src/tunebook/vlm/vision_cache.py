@@ -14,7 +14,7 @@ from tunebook.core.errors import BadRow, InputError, first_few, log
 from tunebook.core.files import digest
 from tunebook.data.batches import Batches
 from tunebook.data.feature_cache import Entry, FeatureCache
-from tunebook.data.images import Media, media_digest
+from tunebook.data.media import Media, media_digest
 from tunebook.data.samples import MicroBatch
 from tunebook.hardware import ranks
 from tunebook.model.parallel import compute_device

@@ -9,7 +9,7 @@ from typing import Any
 from tunebook.core.errors import BadRow, InputError
 from tunebook.core.files import digest
 from tunebook.data.formats.text import open_text, read_text
-from tunebook.data.images import is_image
+from tunebook.data.media import is_image
 from tunebook.data.rows import Row, Rows, as_text
 from tunebook.documents.layout import Layout, Line, ReadingOptions, layout_rows, outline_of
 

@@ -10,7 +10,8 @@ from typing import Any
 import jinja2
 
 from tunebook.core.errors import BadRow
-from tunebook.data.images import Media, load_image
+from tunebook.data.images import load_image
+from tunebook.data.media import Media
 from tunebook.evaluation.examples import Stretch
 from tunebook.evaluation.formatting import format_interval, format_number
 from tunebook.evaluation.pages.chart import HEIGHT, WIDTH

@@ -14,7 +14,7 @@ from tunebook.core.errors import BadRow, InputError, log
 from tunebook.core.files import digest, json_line, new_file, require_inside
 from tunebook.data.fields import Fields
 from tunebook.data.formats.pdf_tiff import DocumentPage
-from tunebook.data.images import Media, media_digest
+from tunebook.data.media import Media, media_digest
 from tunebook.data.opening import open_without_held_out
 from tunebook.data.reader import Reader
 from tunebook.data.rows import Row

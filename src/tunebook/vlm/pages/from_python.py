@@ -5,8 +5,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tunebook.data.images import find_media, is_document, pages_of
+from tunebook.data.finding import find_media
 from tunebook.data.in_memory import images_given
+from tunebook.data.media import is_document, pages_of
 from tunebook.data.opening import open_inputs
 from tunebook.data.rows import Row, Rows
 from tunebook.data.selection import Selection

@@ -8,7 +8,7 @@ from tunebook.console import USERS_TEXT, track
 from tunebook.core.errors import Incomplete, InputError, first_few, log
 from tunebook.core.files import digest
 from tunebook.data.formats.pdf_tiff import file_and_page
-from tunebook.data.images import media_digest
+from tunebook.data.media import media_digest
 from tunebook.documents import MarkdownFiles, loops
 from tunebook.extraction.pool import Pool
 from tunebook.extraction.predict import predict_fields

@@ -12,7 +12,9 @@ from PIL import Image
 from tunebook.conversations.rejected import take_rejected
 from tunebook.core.errors import BadRow, InputError
 from tunebook.data.fields import Fields, LeftOut
-from tunebook.data.images import Media, find_media, image_size, is_image, load_image
+from tunebook.data.finding import find_media
+from tunebook.data.images import image_size, load_image
+from tunebook.data.media import Media, is_image
 from tunebook.data.opening import open_inputs, open_training
 from tunebook.data.pinned_rows import PinnedRows
 from tunebook.data.reader import GroupName, Reader

@@ -11,7 +11,7 @@ from tunebook.conversations.reading import Conversation
 from tunebook.core.errors import BadRow, InputError
 from tunebook.core.files import digest
 from tunebook.data.fields import TooLong
-from tunebook.data.images import Media, media_digest
+from tunebook.data.media import Media, media_digest
 from tunebook.data.selection import Selection
 from tunebook.data.white_level import with_white_level
 from tunebook.settings.pages import StockConfig

@@ -13,7 +13,8 @@ from tunebook.conversations.values import Message
 from tunebook.conversations.writing import pair_row
 from tunebook.core.errors import BadRow
 from tunebook.data.fields import Fields
-from tunebook.data.images import Media, find_media, media_digest
+from tunebook.data.finding import find_media
+from tunebook.data.media import Media, media_digest
 from tunebook.data.rows import Row
 from tunebook.documents import loop_ends
 from tunebook.settings.pages import StockConfig
