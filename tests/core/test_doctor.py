@@ -93,7 +93,7 @@ def test_two_nodes_train_every_tiny_model_as_one_process_does(two_nodes, tmp_pat
     found = block(finish(start(command, tmp_path, NNODES=2, NPROC_PER_NODE=2, SECOND_FOLDER=tmp_path)))
     print(found)
     assert re.search(r"links in a node +4,.*\nlinks across +8,", found) and "FAILED" not in found
-    assert found.count("off the CPU's") == 4 and found.count("--ep-size=2") == 2
+    assert found.count("off the CPU's") == 5 and found.count("--ep-size=2") == 2
 
 
 @pytest.mark.scale

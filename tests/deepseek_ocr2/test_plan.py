@@ -29,8 +29,9 @@ def test_the_plan_is_within_a_tenth_of_a_real_step(ocr, base, tmp_path, name, si
     folder = shutil.copytree(base, tmp_path / "base")
     DeepseekOcr2ForConditionalGeneration(sizes).save_pretrained(folder)
     build_processor(tiny_processor().tokenizer, 1024).save_pretrained(folder)
-    row = {"image": noise(tmp_path / "a.png", *size).name, "text": "x" * letters}
-    flags = ["--load", folder, "--data-path", write_lines(tmp_path / "rows.jsonl", [row] * 2 * count), *SETTINGS[name]]
+    # No image comes twice, or the measured steps would find its features in the cache.
+    rows = [{"image": noise(tmp_path / f"{n}.png", *size, n).name, "text": "x" * letters} for n in range(2 * count)]
+    flags = ["--load", folder, "--data-path", write_lines(tmp_path / "rows.jsonl", rows), *SETTINGS[name]]
     with measuring_steps():
         ocr(flags, "--global-batch-size", count, "--save", tmp_path / "run")
     assert_planned(ocr, [*flags, "--global-batch-size", count], tmp_path / "run", f"OCR, {name}, {count} sample(s)")

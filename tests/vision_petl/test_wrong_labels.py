@@ -20,7 +20,8 @@ def test_flipped_labels_are_found(petl, real_data, tmp_path):
             tmp_path / f"{split}.jsonl", [{"image": str(f), "label": own} for f, own in zip(files, labels, strict=True)]
         )
     data = ["--data-path", tmp_path / "train.jsonl", "--eval-data-path", tmp_path / "test.jsonl"]
-    petl("--load", "facebook/dinov2-small", data, "--method", "linear", "--no-augment", "--save", tmp_path / "test")
+    probe = ["--method", "linear", "--no-augment", "--no-fit-head"]
+    petl("--load", "facebook/dinov2-small", data, probe, "--save", tmp_path / "test")
     petl(
         "eval", "--load", tmp_path / "test", "--eval-data-path", tmp_path / "train.jsonl", "--save", tmp_path / "train"
     )

@@ -28,7 +28,8 @@ def plain_view(processor: Any) -> dict[str, Any] | None:
 
 
 def _rounded(values: Any) -> list[float]:
-    return [float(f"{value + 0:.6g}") for value in values.tolist()]
+    """Short ones lose the noise of fp32. Long ones, such as CLIP's, keep their digits."""
+    return [float(f"{value + 0:.{3 if abs(round(value, 3) - value) < 1e-6 else 8}f}") for value in values.tolist()]
 
 
 def _resizing_of_timm(processor: Any) -> dict[str, Any]:

@@ -29,6 +29,11 @@ def suits_strips(key: torch.Tensor) -> bool:
     return key.shape[2] >= FEWEST_KEYS and _has_slow_kernel() and is_plain_on_cpu(key)
 
 
+def strip_bytes(key: torch.Tensor) -> int:
+    """For a plan: the scores of one strip, if this CPU would attend to these keys in strips."""
+    return QUERIES_AT_ONCE * key.shape[2] * torch.float32.itemsize * _has_slow_kernel() * (key.shape[2] >= FEWEST_KEYS)
+
+
 def attend_in_strips(
     query: torch.Tensor,
     key: torch.Tensor,

@@ -15,8 +15,10 @@ from tunebook.cli.finding import import_recipe
 from tunebook.console import console
 from tunebook.core.errors import RunError, log
 from tunebook.core.files import remove_folder
+from tunebook.core.tensor_files import TensorFiles
 from tunebook.hardware import ranks
 from tunebook.settings.marks import flag
+from tunebook.sources.run_files import TINY_FOLDER
 from tunebook.training.metrics import read_metrics
 
 STEPS = 3
@@ -31,13 +33,15 @@ def try_recipe(
 ) -> None:
     """`mesh` has settings such as `ep_size`, for the recipes that take them. Every rank must call this."""
     main = import_recipe(recipe)
-    settings = {field.name for field in dataclasses.fields(main.Config)}
-    mesh_flags = [f"{flag(name)}={size}" for name, size in mesh.items() if name in settings]
     flags = ["--load=tiny", f"--train-iters={STEPS + 1}", f"--stop-at-step={STEPS}", "--warmup-ratio=0", "--lr=3e-4"]
     flags += [f"--global-batch-size={2 * ranks.world_size()}", "--no-eval-first", "--num-workers=0"]
     log.info("training the tiny model of %s", recipe.name)
     runs = folder / Path(ranks.on_main(lambda: tempfile.mkdtemp(prefix=f"{recipe.name}-", dir=folder))).name
     expected = ranks.on_main(lambda: _on_one_cpu(recipe, flags, runs / "cpu"))
+    settings = {field.name for field in dataclasses.fields(main.Config)}
+    if not any("experts" in name for name in TensorFiles.of_model(runs / "cpu" / TINY_FOLDER).tensors):
+        settings.discard("ep_size")
+    mesh_flags = [f"{flag(name)}={size}" for name, size in mesh.items() if name in settings]
     for dtype in dtypes:
         name = str(dtype).removeprefix("torch.")
         run, title = runs / name, " ".join([name, *mesh_flags])

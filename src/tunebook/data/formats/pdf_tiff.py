@@ -4,11 +4,12 @@ import io
 import math
 import re
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from PIL import Image, ImageSequence
 
@@ -21,6 +22,8 @@ HEADER_BYTES = 1024  # A PDF may have other bytes before its mark.
 MOST_TEXT = 2**15  # characters of a text layer
 TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 SUBFILE_TYPE, THUMBNAIL_OR_MASK = 254, 0b101  # a TIFF tag, and its bits
+
+Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def page_count(file: Path | bytes) -> int | None:
     try:
         start = first_bytes(file)
         if is_pdf(start):
-            return int(call_pdfium("count_pages", file))
+            return _remembering(_pdf_pages, file)
         frames = tiff_frames(file) if start.startswith(TIFF_MARKS) else ()
     except OSError as error:
         raise BadRow(f"the file {_name(file)} cannot be read: {error.strerror or error}") from None
@@ -70,15 +73,28 @@ def _name(file: Path | bytes) -> object:
     return file if isinstance(file, Path) else "in the row"
 
 
-def tiff_frames(file: Path | bytes) -> tuple[int, ...]:
-    """Those that are pages. Scanners store thumbnails as frames too."""
-    if isinstance(file, bytes):
-        return _tiff_frames.__wrapped__(file)
-    return _tiff_frames(file, file.stat().st_size, file.stat().st_ctime_ns)
+def _remembering(count: Callable[[Path | bytes], Found], file: Path | bytes) -> Found:
+    """Every page asks for the count, which takes the longer the more pages there are."""
+    return (
+        count(file) if isinstance(file, bytes) else _of_file(count, file, file.stat().st_size, file.stat().st_ctime_ns)
+    )
 
 
 @lru_cache(maxsize=256)
-def _tiff_frames(file: Path | bytes, *_state: int) -> tuple[int, ...]:
+def _of_file(count: Callable[[Path], Any], file: Path, *_state: int) -> Any:
+    return count(file)
+
+
+def _pdf_pages(file: Path | bytes) -> int:
+    return int(call_pdfium("count_pages", file))
+
+
+def tiff_frames(file: Path | bytes) -> tuple[int, ...]:
+    """Those that are pages. Scanners store thumbnails as frames too."""
+    return _remembering(_tiff_frames, file)
+
+
+def _tiff_frames(file: Path | bytes) -> tuple[int, ...]:
     try:
         with warnings.catch_warnings(action="ignore"), as_stream(file) as stream:
             # Of a file that ends in a page's directory, Pillow would give the pages before it, and only warn.
@@ -128,4 +144,4 @@ def text_layer(media: Path | bytes | DocumentPage) -> str:
 
 
 def _pdf_place(file: Path | bytes, number: int | None) -> int:
-    return place_of(file, number, call_pdfium("count_pages", file))
+    return place_of(file, number, _remembering(_pdf_pages, file))

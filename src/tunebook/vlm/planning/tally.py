@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from tunebook.hardware.attention import strip_bytes
 from tunebook.hardware.memory import tracing_an_accelerator
 from tunebook.hardware.products import scratch_bytes
 from tunebook.vlm.planning.live_memory import LiveMemory
@@ -103,6 +104,10 @@ def _grouped_product(left: torch.Tensor, right: torch.Tensor, offs: Any = None, 
 
 def _scratch_bytes(operator: Any, args: Any) -> int:
     if not tracing_an_accelerator.is_set():
+        if operator in ATTENTION:
+            place = ATTENTION[operator][0]
+            # A strip lives until the next is made. The backward pass holds their gradients too.
+            return (3 if place else 2) * strip_bytes(args[place + 1])
         return scratch_bytes(args[-2], args[-1].T) if operator in (aten.mm, aten.addmm) else 0
     return (
         _attention_workspace(*args[1:3]) if operator is aten._scaled_dot_product_flash_attention_for_cpu_backward else 0
