@@ -179,3 +179,9 @@ def test_modelscopes_configuration_gives_its_freeze_cfg(petl, job, tmp_path):
     assert "'blocks.2.attn' matches no parameter" in printed and "vit.layers.2.attention.q_proj.lora_A" in printed
     assert "only its model.freeze_cfg is read" in petl(configured("layers.2.attention.q_proj.lora"))
     assert read_json(tmp_path / "run/parameters.json")["groups"]["lora"]["trainable"] == 2 * 8 * 32
+
+
+def test_predict_gives_a_rows_labels_as_a_list(petl, bases, parts, tmp_path):
+    petl(flags_for(bases, parts / "lists.jsonl"), "--multi-label", "--save", tmp_path / "run")
+    petl("predict", "--load", tmp_path / "run", "--data-path", parts / "lists.jsonl", "--save", tmp_path / "out")
+    assert [row["reference"] for row in read_lines(tmp_path / "out/predictions.jsonl")] == LABELS

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tunebook import InputError, digest
+from tunebook import InputError
 from tunebook.data import Selection
 from tunebook.extraction import Pool, predict_fields, review_pool
 from tunebook.sources import Source, resolve_source
@@ -48,7 +48,7 @@ def _pool(records: Selection[Conversation], config: Config) -> tuple[Pool, Sourc
 
     pool = Pool(
         records=records,
-        identify=lambda index: digest(repr(replace(records[index], media=[])), dataset.identify(index)[1]),
+        identify=lambda index: (repr(replace(records[index], media=[])), dataset.identify(index)[1]),
         answer=answer,
         reader=make_reader(config),
         target="answer",

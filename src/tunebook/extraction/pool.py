@@ -8,6 +8,7 @@ from typing import Any
 from tunebook.console import track
 from tunebook.core.errors import log
 from tunebook.core.files import digest
+from tunebook.data.formats.pdf_tiff import file_and_page
 from tunebook.data.reader import Reader
 from tunebook.data.rows import Row
 from tunebook.data.selection import Selection
@@ -21,10 +22,10 @@ Predictions = dict[int, dict[str, Any]]
 
 @dataclass(frozen=True, kw_only=True)
 class Pool:
-    """What a recipe tells `predict_fields` and `review_pool`."""
+    """What a recipe tells `predict` and `review`."""
 
     records: Selection[Any]
-    identify: Callable[[int], str]  # a digest of all that the model is asked in a record
+    identify: Callable[[int], tuple[object, ...]]  # all that the model is asked in a record
     # Loads the model, and yields all ranks' predictions for these indices as they come.
     answer: Callable[[list[int]], Iterator[Predictions]]
     # For `review`: the reader of labelled rows, the field of their target, and what else each needs.
@@ -50,14 +51,17 @@ class Kept:
                 self.journal.add({self.keys[index]: row for index, row in rows.items()})
             yield rows
 
-    def predictions(self) -> Predictions:
+    def predictions(self, *, with_page: bool = False) -> Iterator[tuple[int, dict[str, Any]]]:
         """For rank 0. A row that has failed to load, or that a server has failed on, has none."""
         assert self.journal is not None
-        found = {index: self.journal[key] for index, key in self.keys.items() if key in self.journal}
-        return {
-            index: {"id": "", "prediction": "", **row} | {"id": self._pool.records.id(index)}
-            for index, row in found.items()
-        }
+        records = self._pool.records
+        for index, key in self.keys.items():
+            if key in self.journal:
+                row = {"id": "", "prediction": "", **self.journal[key]} | {"id": records.id(index)}
+                row |= file_and_page(records.images(index)[0]) if with_page else {}
+                if len(names := records.sources.names) > 1:
+                    row["source"] = names[records.sources.numbers[index]]
+                yield index, row
 
 
 @contextmanager
@@ -70,7 +74,7 @@ def keeping(pool: Pool, indices: Sequence[int], source: Source, config: Extracti
             model = digest(source.cache_key(config), config.deciding_outputs("predict"))
             listed = track(indices, "listing pages", len(indices))
             kept[0] = Kept(
-                pool, journal, {n: digest(model, pool.identify(n), config.temperature and n) for n in listed}
+                pool, journal, {n: digest(model, *pool.identify(n), config.temperature and n) for n in listed}
             )
 
         ranks.on_main(begin)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tunebook.core.errors import Incomplete, first_few, log
-from tunebook.data.formats.pdf_tiff import file_and_page
 from tunebook.documents.markdown_files import MarkdownFiles
 from tunebook.extraction.pool import Kept, Pool, keeping
 from tunebook.extraction.sheet import require_room_for_sheet, write_sheet
@@ -33,11 +32,7 @@ def predict_fields(pool: Pool, source: Source, config: ExtractionConfig, documen
 def _finish(pool: Pool, kept: Kept, files: MarkdownFiles | None, config: ExtractionConfig) -> list[str]:
     """Returns what has gone wrong."""
     assert kept.journal is not None
-    folder, records, rows = config.path("save"), pool.records, kept.predictions()
-    for index, row in rows.items():
-        row |= file_and_page(records.images(index)[0]) if files else {}
-        if len(names := records.sources.names) > 1:
-            row["source"] = names[records.sources.numbers[index]]
+    folder, records, rows = config.path("save"), pool.records, dict(kept.predictions(with_page=bool(files)))
     kept.journal.write_lines(PREDICTIONS_FILE, rows.values())
     write_sheet(rows.values(), config)
     if files:

@@ -42,7 +42,7 @@ def review_pool(pool: Pool, source: Source, config: ExtractionConfig) -> None:
                 raise InputError("review ranks outputs by their probabilities, and this server gives no `logprobs`")
 
         def finish() -> None:
-            if len(answered := kept.predictions()) < len(indices):
+            if len(answered := dict(kept.predictions())) < len(indices):
                 log.warning("%d page(s) have no answer; the warnings above say why", len(indices) - len(answered))
             order = sorted(answered, key=lambda index: least_confidence(answered[index]))
             _write(
