@@ -10,6 +10,7 @@ import tunebook
 from tests.helpers import Recipe, changed_tensors, command_line, read_json, read_lines, steps, write_lines
 from tunebook.cli import compare
 from tunebook.cli.command import main
+from tunebook.recipes.luke_squad.config import Config as LukeConfig
 
 VLM = Recipe("any_vlm")
 
@@ -93,6 +94,11 @@ def test_compare_scores_its_seeds_on_a_data_sets_own_split_if_it_has_one(data, n
     flags = ["--load", "tiny", "--train-iters", 1, "--max-new-tokens", 2, "--seeds", 1]
     run_compare(flags, "--data-path", tmp_path / "set" / data, "--save", tmp_path / "out")
     assert read_json(tmp_path / "out/compare.json")["runs"][name]["samples"] == samples
+
+
+def test_a_tie_between_rates_goes_to_the_next_score():
+    tried = {rate: SimpleNamespace(scores={"exact_match": 0, "f1": f1}) for rate, f1 in {1: 3, 2: 9, 3: 5}.items()}
+    assert compare._best_rate(tried, "exact_match", LukeConfig()) == 2
 
 
 def test_compare_picks_on_validation_data_and_diff_takes_all_its_runs(job, tmp_path):

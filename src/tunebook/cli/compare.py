@@ -67,6 +67,7 @@ def compare(folder: Path, recipe: Any, arguments: list[str]) -> int:
         return str(next(name for name in named if name in evaluation.scores))
 
     if own.lrs and not is_split_asked:  # Only the last runs read any evaluation data.
+        log.info("=== check, which reads the data and trains nothing ===")
         start("check", *scored)
     tried: dict[float, Evaluation] = {}
     for rate in sorted({*own.lrs}):
@@ -78,9 +79,7 @@ def compare(folder: Path, recipe: Any, arguments: list[str]) -> int:
             log.warning("the rate %g has failed, so it is left out", rate)
     results, chosen, prefix = {}, [], ""
     if tried:
-        score = main_score(next(iter(tried.values())))
-        sign = 1 if config.direction_of(score) == "min" else -1
-        best = min(tried, key=lambda rate: (sign * tried[rate].scores[score], tried[rate].scores.get("loss", 0)))
+        best = _best_rate(tried, main_score(next(iter(tried.values()))), config)
         results, chosen, prefix = (
             {f"lr {rate:g}, validation": each for rate, each in tried.items()},
             ["--lr", best],
@@ -115,6 +114,15 @@ def compare(folder: Path, recipe: Any, arguments: list[str]) -> int:
     spread = f", with a standard deviation of {statistics.stdev(values):.3g}" if len(values) > 1 else ""
     log.info("the mean %s is %.4g%s. The figures are in %s", score, summary["mean"], spread, own.save / RESULTS_FILE)
     return 0
+
+
+def _best_rate(tried: dict[float, Evaluation], score: str, config: RunConfig) -> float:
+    """A tie, as of an exact match of 0, goes to the loss, and then to the other scores."""
+    names = [
+        name for name in (score, "loss", *config.directions) if all(name in each.scores for each in tried.values())
+    ]
+    signs = {name: 1 if name == "loss" or config.direction_of(name) == "min" else -1 for name in names}
+    return min(tried, key=lambda rate: [sign * tried[rate].scores[name] for name, sign in signs.items()])
 
 
 def _validating(flags: list[str], config: RunConfig) -> list[object]:
