@@ -9,12 +9,14 @@ from pathlib import Path
 # torch reads this once, as it starts. On a CPU it saves the page faults of each large tensor, and fragments less.
 HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"} if Path("/sys/kernel/mm/transparent_hugepage").is_dir() else {}
 
-CUDA_ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
+CUDA_ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"  # torch 2.9 warns of this name, so it is set only where it has a use.
+NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 def allocator_settings() -> dict[str, str]:
     """Those that the user has left open. No two micro-batches have one size, which fragments a GPU's fixed segments."""
-    growing = {} if "PYTORCH_ALLOC_CONF" in os.environ else {CUDA_ALLOCATOR: "expandable_segments:True"}
+    has_gpu = NVIDIA_DRIVER.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    growing = {CUDA_ALLOCATOR: "expandable_segments:True"} if has_gpu and "PYTORCH_ALLOC_CONF" not in os.environ else {}
     return {name: value for name, value in (HUGE_PAGES | growing).items() if name not in os.environ}
 
 

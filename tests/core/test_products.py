@@ -87,10 +87,12 @@ def test_attention_in_strips_gives_sdpas_values_and_gradients(monkeypatch, causa
         ({}, "expandable_segments:True"),
         ({"PYTORCH_CUDA_ALLOC_CONF": "a:1"}, "a:1"),
         ({"PYTORCH_ALLOC_CONF": "a:1"}, None),
+        ({"CUDA_VISIBLE_DEVICES": ""}, None),
     ],
 )
-def test_cuda_gets_expandable_segments_unless_the_user_has_chosen(monkeypatch, given, expected):
+def test_cuda_gets_expandable_segments_unless_the_user_has_chosen(monkeypatch, given, expected, tmp_path):
     monkeypatch.setattr(os, "environ", given)
+    monkeypatch.setattr(environment, "NVIDIA_DRIVER", tmp_path)
     assert (given | environment.allocator_settings()).get("PYTORCH_CUDA_ALLOC_CONF") == expected
 
 

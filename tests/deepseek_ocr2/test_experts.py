@@ -87,6 +87,7 @@ class Counting(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="it needs a driver to index a fake CUDA tensor")
 @pytest.mark.parametrize(
     ("capability", "dtype", "tokens", "waits"),
     [

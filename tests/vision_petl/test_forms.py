@@ -161,7 +161,8 @@ def test_each_source_has_its_loss_and_its_scores(petl, bases, photos, tmp_path):
     petl("eval", "--load", tmp_path / "run", "--eval-data-path", own, "--save", tmp_path / "alone")
     scores, alone = read_json(tmp_path / "run/eval.json"), figures(tmp_path / "alone", intervals=False)
     assert alone.pop("trained_on") == scores["trained_on"] == 2
-    assert {name: scores[f"own/{name}"] for name in alone} == pytest.approx(alone) and scores["samples"] == 5
+    assert {name: scores[f"own/{name}"] for name in alone} == pytest.approx(alone, abs=1e-6)  # in other batches
+    assert scores["samples"] == 5
 
 
 def test_the_white_level_is_found_and_travels_with_the_run(petl, bases, tmp_path):
